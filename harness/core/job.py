@@ -130,7 +130,11 @@ class Job:
         return asyncio.current_task(self.core.loop) is not (self.body or self.runner)
 
     def adopt(self, side_task: asyncio.Task[Any]) -> None:
-        self._side_tasks[side_task] = asyncio.current_task(self.core.loop)
+        starter = asyncio.current_task(self.core.loop)
+        # It is never at work, and makes no side task count as waiting.
+        if starter is self.runner and offspring.is_only_waiting(side_task.get_coro()):
+            return
+        self._side_tasks[side_task] = starter
         # Naming a context spares a copy of the current one.
         side_task.add_done_callback(self._side_task_ended, context=self.variables)
 

@@ -11,11 +11,25 @@ import traceback
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from contextvars import Context, ContextVar
-from types import CoroutineType
-from typing import Any, NoReturn
+from types import CodeType, CoroutineType
+from typing import Any, NoReturn, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Told of each asyncio task that the code of a job starts, at any depth.
 adopter: ContextVar[Callable[[asyncio.Task[Any]], None] | None] = ContextVar("perdure_adopter", default=None)
+# By id, since hashing code is slow.
+_only_waiting: dict[int, CodeType] = {}
+
+
+def only_waits(function: F) -> F:
+    """Mark an async function of the harness's that lets no `sys.exit` out, and does nothing long but wait durably."""
+    _only_waiting[id(function.__code__)] = function.__code__
+    return function
+
+
+def is_only_waiting(coroutine: object) -> bool:
+    return type(coroutine) is CoroutineType and id(coroutine.cr_code) in _only_waiting
 
 
 def as_error(escape: BaseException) -> Exception:
@@ -78,7 +92,7 @@ class _TaskFactory:
     def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
         context = options.get("context")
         adopt = adopter.get() if context is None else context.get(adopter)
-        if adopt is not None and (type(coroutine) is CoroutineType or _is_uncontained(coroutine)):
+        if adopt is not None and not is_only_waiting(coroutine) and _is_uncontained(coroutine):
             coroutine = Contained(coroutine)
         task = self.inner(loop, coroutine, **options) if self.inner else asyncio.Task(coroutine, loop=loop, **options)
         if adopt is not None:
@@ -87,7 +101,7 @@ class _TaskFactory:
 
 
 def _is_uncontained(coroutine: object) -> bool:
-    return asyncio.iscoroutine(coroutine) and not isinstance(coroutine, Contained)
+    return type(coroutine) is CoroutineType or (asyncio.iscoroutine(coroutine) and not isinstance(coroutine, Contained))
 
 
 def start_own(

@@ -4,6 +4,7 @@ import asyncio
 import sys
 from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 import pytest
 from calls.kit import Stop, begin, codes, crash_at, finish, opened, run
@@ -109,6 +110,26 @@ async def test_leaked_cancellation_or_exit_is_an_error_like_any_other(place, esc
         return status, reason, [(codes, [effect.state for effect in effects]) for codes, effects in messages]
 
     assert comparable(*await ending(escape)) == comparable(*await ending(lambda *ignored: 1 / 0))
+
+
+@dataclass
+class Receipt:
+    def __post_init__(self):
+        if asyncio.current_task().get_name() == "reader":
+            sys.exit(3)
+
+
+async def test_exit_while_a_nested_calls_value_is_read_in_a_task_of_its_own_is_the_callers_error(store):
+    @tool
+    async def pay() -> Receipt:
+        return Receipt()
+
+    @tool
+    async def order(ctx: Context) -> None:
+        await asyncio.create_task(ctx.call(pay), name="reader")
+
+    (message,) = await run(store, calling(call("order"), tools=[order, pay]))
+    assert "sys.exit(3)" in message.text
 
 
 async def test_hook_that_hangs_after_an_abort_leaves_the_sandbox_its_own_time(store):

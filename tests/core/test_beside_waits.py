@@ -8,7 +8,7 @@ import sys
 import pytest
 from calls.kit import crash, opened
 
-from perdure import App, Context, Limits, task
+from perdure import App, Context, Limits, task, tool
 from perdure.testing import VirtualClock
 
 POISON = """
@@ -58,6 +58,19 @@ async def queues_behind_a_wait(ctx):
     await asyncio.gather(wait("a"), wait("b"))
 
 
+@tool(replay="safe")
+async def nap(ctx: Context) -> None:
+    await ctx.sleep(60)
+
+
+async def calls(ctx):
+    await asyncio.gather(ctx.call(nap, key="a"), ctx.call(nap, key="b"))
+
+
+async def calls_from_a_side_task(ctx):
+    await asyncio.gather(calls(ctx))
+
+
 async def works(ctx):
     await asyncio.gather(ctx.wait_signal("a"), asyncio.Event().wait())
 
@@ -68,6 +81,8 @@ async def works(ctx):
         (only_waits, True, 0),
         (has_finished_its_work, True, 0),
         (queues_behind_a_wait, True, 0),
+        (calls, True, 0),
+        (calls_from_a_side_task, True, 0),
         (works, False, 0),
         (works, True, 1),
     ],
@@ -80,11 +95,12 @@ async def test_only_a_crash_during_work_is_counted(store, body, crashes, counted
         asyncio.get_running_loop().call_later(0.02, finished.set)
         await body(ctx)
 
-    app, clock = App(tasks=[mixed]), VirtualClock(autojump=False)
+    app, clock = App(tasks=[mixed], tools=[nap]), VirtualClock(autojump=False)
     async with opened(store, app, clock=clock) as harness:
         handle = await harness.spawn(mixed, None)
         await finished.wait()
         await clock.settle()
+        assert (await harness.task(handle.id)).status == "waiting"
         if crashes:
             await crash(harness)
     async with opened(store, app, limits=Limits(restarts=9)) as harness:

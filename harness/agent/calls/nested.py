@@ -22,6 +22,7 @@ from perdure.agent.services.catalog import Scope
 from perdure.agent.values.outcomes import RunResult
 from perdure.agent.values.results import Part, ToolResult, failure
 from perdure.agent.values.settings import Above, settings_of
+from perdure.core import offspring
 from perdure.core.errors import CannotMigrate, LimitExceeded, NotFound
 from perdure.core.job import Job
 from perdure.core.steps import KeyUse, Steps, check_same
@@ -79,8 +80,14 @@ class Asked(Struct, frozen=True):
     # None if it was asked for by name.
     tool: AnyTool | None
 
+    @offspring.only_waits
     async def result(self) -> ToolResult[Any]:
-        return await self._find_or_admit().wait()
+        try:
+            return await self._find_or_admit().wait()
+        except SystemExit as escape:
+            # From a validator of the application's.
+            offspring.end_if_forked(self.scope.core.pid)
+            raise offspring.as_error(escape) from escape
 
     async def handle(self) -> CallHandle[Any]:
         handle = self._find_or_admit()
