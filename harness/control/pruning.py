@@ -19,6 +19,7 @@ from perdure.agent.records import pages, past
 from perdure.agent.records.approvals import RESERVED_PREFIX
 from perdure.agent.records.calls import ModelInput, NoticeInput, input_of, is_readable
 from perdure.agent.records.runs import COMPACTION_KIND, RUN_KIND, RunEnd, run_end, run_state
+from perdure.agent.records.schedules import SCHEDULE_KIND, Plan
 from perdure.agent.records.transcripts import context_start
 from perdure.agent.values.settings import settings_of
 from perdure.control import deletion
@@ -167,7 +168,7 @@ class _Pruner:
             if (key := key_of(task)) is not None and _ended_at(task) >= self._key_cutoff:
                 address = spent_keys.pruned_scope(task.conversation), spent_keys.name_for(key)
                 earlier = keys.get(address) or await self._storage.document(*address) or b""
-                keys[address] = earlier + spent_keys.record(key, task.id, _ended_at(task))
+                keys[address] = earlier + spent_keys.record(key, task.id, _ended_at(task)) + _moment_of(task, key)
             elif task.key is not None:
                 self.counts["forgotten_keys"] += 1
             if task.conversation is not None and (end := _counted_end(task)):
@@ -182,7 +183,7 @@ class _Pruner:
         for scope in await removal.scopes_from(self._storage, spent_keys.pruned_scope(None)):
             for name, body in (await self._storage.documents(scope) if self._key_cutoff > 0 else {}).items():
                 if name.startswith(spent_keys.PREFIX) and (left := spent_keys.since(body, self._key_cutoff)) != body:
-                    forgotten = spent_keys.count(len(body) - len(left))
+                    forgotten = spent_keys.keys_in(body) - spent_keys.keys_in(left)
                     await self._remove(removal.of_documents({(scope, name): left or None}), forgotten_keys=forgotten)
 
     # Conversations
@@ -270,6 +271,15 @@ def _ended_at(task: Task) -> float:
     """One that goes with its owner has no time of its end, and in format 1 only a run has."""
     end = None if task.since else _end_of(task)
     return max(task.created_at, task.since or (end and end.ended_at) or 0)
+
+
+def _moment_of(task: Task, key: str) -> bytes:
+    """The record by which a schedule that replaces this one tells whether it is for the same moment."""
+    if task.kind == SCHEDULE_KIND:
+        with suppress(msgspec.DecodeError):
+            at = msgspec.json.decode(task.input, type=Plan).at
+            return spent_keys.moment_record(key, at.timestamp() if at else None, _ended_at(task))
+    return b""
 
 
 def _reads_after(task: Task) -> int | None:

@@ -25,6 +25,7 @@ from perdure import (
     task,
     tool,
 )
+from perdure.agent.records.schedules import SCHEDULE_KIND
 from perdure.agent.records.transcripts import load_transcript
 from perdure.control import pruning
 from perdure.storage import removal
@@ -381,6 +382,53 @@ async def test_replacing_a_pruned_schedule_neither_doubles_it_nor_fires_it_again
         assert await start(chat) == successor
         await world.pass_days(1)
         assert [task.id for task in await harness.tasks()] == [successor]
+
+
+@pytest.mark.parametrize("removal", ["prune", "erase", "erase prune"])
+async def test_a_passed_moment_fires_once_though_the_last_schedule_with_its_key_is_gone(world, removal):
+    first, second, third = (datetime.fromtimestamp(world.clock.now() - days * DAY, UTC) for days in (1, 3, 2))
+
+    async def fires(*moments):
+        before = len(world.requests)
+        async with world.open() as harness:
+            chat = await harness.conversation("main")
+            for moment in moments:
+                await chat.schedule(moment, "time to water the plants", key="next", replace=True)
+                await harness.idle()
+            await world.pass_days(10)
+            if "erase" in removal and len(world.requests) > before:
+                for entry in await chat.entries():
+                    await chat.erase(entry.seq)
+                schedules = await harness._core.storage.tasks(kind=SCHEDULE_KIND)
+                assert not any(b"plants" in bytes(each.input) for each in schedules)
+            if "prune" in removal:
+                await harness.prune(older_than=WEEK)
+        return len(world.requests) - before
+
+    assert [await fires(first), await fires(first), await fires(second)] == [1, 0, 1]
+    assert [await fires(third, first, second), await fires(first, second, third)] == [1, 0]
+
+
+async def test_a_pruned_moment_that_replaces_a_live_schedule_ends_it_and_fires_nothing(world):
+    moment = datetime.fromtimestamp(world.clock.now() - DAY, UTC)
+    async with world.open() as harness:
+        for when in (moment, "0 0 29 2 *", moment):
+            await harness.schedule(when, world.job, 0, key="next", replace=True)
+            await world.pass_days(10)
+            await harness.prune(older_than=WEEK)
+        assert (world.effects, await harness.tasks()) == (["job 0"], [])
+        assert (await harness.prune(older_than=WEEK, keys_older_than=WEEK)).forgotten_keys == 2
+
+
+async def test_a_key_that_was_pruned_without_its_moment_fires_no_passed_one_again(world, monkeypatch):
+    monkeypatch.setattr(pruning, "_moment_of", lambda task, key: b"")
+    moment = datetime.fromtimestamp(world.clock.now() - DAY, UTC)
+    async with world.open() as harness:
+        for _ in range(2):
+            await harness.schedule(moment, world.job, 0, key="next", replace=True)
+            await world.pass_days(10)
+            await harness.prune(older_than=WEEK)
+    assert world.effects == ["job 0"]
 
 
 async def test_the_key_of_a_replaced_schedule_is_as_old_as_its_last_holder(world):

@@ -22,9 +22,11 @@ from perdure.agent.records.calls import (
     receipt_of,
 )
 from perdure.agent.records.runs import COMPACTION_KIND, RUN_KIND, RunEnd, run_end
+from perdure.agent.records.schedules import SCHEDULE_KIND, Plan
 from perdure.agent.values.messages import AssistantMessage, Message, Text, ToolCall, ToolMessage, UserMessage
 from perdure.agent.values.results import UNKNOWN_EFFECT
 from perdure.agent.values.transcript import Omit, Reset, Summary, body_of, message_of
+from perdure.core import values
 from perdure.core.errors import InvalidValue
 from perdure.storage import files, removal, search
 from perdure.storage.base import END, UNREADABLE
@@ -238,6 +240,10 @@ def _erased_task(task: Task) -> Task:
         result = replace(receipt, error=receipt.error and ERASED, preview=receipt.preview and ERASED, note=None)
     elif task.kind == COMPACTION_KIND:
         task, result = replace(task, input=NULL), outcome.result
+    elif task.kind == SCHEDULE_KIND and task.input != NULL:
+        # Its times stay, so that one that replaces it fires what it didn't, and nothing that it did.
+        plan = values.decode(task.input, Plan)
+        task = replace(task, input=Raw(encode_record(Plan(plan.timezone, at=plan.at))), version=0)
     else:
         # No code has version 0, so a repeat of its key isn't compared with this input.
         task = replace(task, input=NULL, checkpoint=NULL, version=0)

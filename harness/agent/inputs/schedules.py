@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 from collections.abc import Coroutine
 from contextlib import suppress
 from datetime import datetime
@@ -31,8 +32,8 @@ from perdure.core.errors import InvalidValue, LimitExceeded
 from perdure.core.job import Job
 from perdure.core.steps import Steps
 from perdure.core.transactions import Spawnable
+from perdure.storage import spent_keys
 from perdure.storage.records import NULL, Outcome, StoredConversation, Task, encode_record
-from perdure.storage.spent_keys import PRUNED
 
 log = logging.getLogger("perdure")
 
@@ -86,22 +87,23 @@ async def _replace(core: Core, plan: Plan, conversation: str | None, key: str) -
     input = Raw(encode_record(plan))
     async with core.exclusive("spawn", conversation, key):
         old = await _latest(core, conversation, key)
-        # Pruning and erasing leave no plan to compare, so a moment that has passed counts as the one that fired.
-        # So does one that was aborted, as it is after a restore if the original has fired it.
-        if old and plan.at and (moment := plan.at.timestamp()) <= core.clock.now():
-            aborted = values.decode(old.input, Plan).at if old.marked and old.input != NULL else None
-            # By timestamp: in the hour that DST repeats, times of two zones are never equal.
-            if old.input == NULL or (aborted and aborted.timestamp() == moment):
-                return old.id
+        moment = plan.at.timestamp() if plan.at else math.inf
+        is_spent = False
+        if old is not None and moment <= core.clock.now():
+            is_spent = await _is_spent(core, old, key, moment)
+            # Read again, since it may have fired or been aborted meanwhile.
+            old = await core.task(old.id) or old
         is_live = old is not None and old.status != "terminal" and old.outcome is None and not old.marked
         has_fired = old is not None and old.outcome is not None and old.outcome.status == "completed"
-        if old is not None and old.input == input and (is_live or has_fired):
+        if old is not None and ((old.input == input and (is_live or has_fired)) or (is_spent and not is_live)):
             await core.flush(sync=True)
             return old.id
         with core.host_commit() as commit:
             checkpoint = NULL
             if old is not None and old.input != NULL:
                 was, state = values.decode(old.input, Plan), ticks_of(old)
+                if is_spent:
+                    state = replace(state, fired=tuple(sorted([*state.fired, (moment, moment)])))
                 # A tick that was missed is still owed if only what it does has changed.
                 goes_on = is_live and (was.cron, was.timezone) == (plan.cron, plan.timezone)
                 checkpoint = Raw(encode_record(state if goes_on else replace(state, after=core.clock.now())))
@@ -122,9 +124,21 @@ async def _replace(core: Core, plan: Plan, conversation: str | None, key: str) -
         return task.id
 
 
+async def _is_spent(core: Core, old: Task, key: str, moment: float) -> bool:
+    """Whether a moment that has passed is that of an ended schedule with this key, the last of which is `old`."""
+    # By timestamp: in the hour that DST repeats, times of two zones are never equal.
+    if old.input != NULL and (at := values.decode(old.input, Plan).at) and at.timestamp() == moment:
+        # One that was aborted counts, as after a restore the original may have fired it. An erased one has version 0.
+        return bool(old.marked) or old.version == 0
+    body = await core.storage.document(spent_keys.pruned_scope(old.conversation), spent_keys.name_for(key))
+    known = spent_keys.had_moment(body or b"", key, moment)
+    # If nothing is left to compare with, it may be the one that fired.
+    return old.input == NULL if known is None else known
+
+
 async def _latest(core: Core, conversation: str | None, key: str) -> Task | None:
     task = await core.task_by_key(conversation, key)
-    if task is None or task.kind == PRUNED or task.outcome is not None or task.marked:
+    if task is None or task.kind == spent_keys.PRUNED or task.outcome is not None or task.marked:
         await core.catch_up()
         stored = await core.storage.tasks(conversation=conversation or "", kind=SCHEDULE_KIND)
         task = next((each for each in reversed(stored) if each.label == key), task)
