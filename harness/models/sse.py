@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
 from typing import Any
@@ -22,6 +23,7 @@ class Splitter:
         self._unended: list[bytes] = []
         self._data: list[bytes] = []
         self._after_return = False
+        self._at_start = True
 
     def feed(self, chunk: bytes) -> Iterator[bytes]:
         if not chunk:
@@ -32,6 +34,8 @@ class Splitter:
         if lines and self._unended:
             lines[0], self._unended = b"".join([*self._unended, lines[0]]), []
         self._unended += rest
+        if self._at_start and lines:
+            lines[0], self._at_start = lines[0].removeprefix(BOM_UTF8), False
         for line in lines:
             if line.startswith(b"data:"):
                 self._data.append(line[5:])

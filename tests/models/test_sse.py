@@ -18,6 +18,13 @@ def test_events_are_the_same_wherever_the_chunks_are_cut(newline):
         assert found == ['"é\u2028"'.encode(), b"[1,\n 2]"]
 
 
+def test_a_byte_order_mark_is_dropped_only_at_the_start():
+    body = "\ufeffdata: 1\n\n\ufeffdata: 2\n\ndata: 3\n\n".encode()
+    for cut in range(len(body)):
+        splitter = Splitter()
+        assert [*splitter.feed(body[:cut]), *splitter.feed(body[cut:])] == [b"1", b"3"]
+
+
 @pytest.mark.parametrize("then", ["stall", "drop"])
 async def test_a_reply_is_whole_whatever_follows_its_end(connect, then):
     reply = await ask(connect(CHAT, sse(chunk(content="Hi"), "[DONE]", "{oops", then=then)))
