@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import os
+import signal
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -24,6 +25,8 @@ _TAIL_CHARACTERS = 20_000
 _PIPE_BYTES = 2**20
 # What a command prints is stored, and these must never be.
 _HIDDEN_VARIABLES = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
+# The statuses of a killed leader, and a shell's for a killed command. A broken pipe is the command's own doing.
+_KILLED_BY = {status: each.name for each in signal.Signals if each.name != "SIGPIPE" for status in (-each, 128 + each)}
 
 
 def shell_tool(root: Root, *, approval: bool = True) -> AnyTool:
@@ -46,6 +49,11 @@ def shell_tool(root: Root, *, approval: bool = True) -> AnyTool:
             return ToolOutput(is_error=True, diagnostics=[error("timeout", message)])
         finally:
             output.close()
+        if status in _KILLED_BY:
+            message = f"The command ended with status {status}, as when {_KILLED_BY[status]} kills it. {UNKNOWN_EFFECT}"
+            return ToolOutput(
+                details={"exit_status": status}, is_error=True, diagnostics=[error("interrupted", message)]
+            )
         if not status and not output.length:
             ctx.write("[The command succeeded and printed nothing.]")
         failures = [error("tool_error", f"The command exited with status {status}.")] if status else []
@@ -70,7 +78,11 @@ async def _run(ctx: Context, command: str, folder: Path, output: int, timeout: f
         await group.stop()
         await leader.wait()
         raise
-    group.release()
+    if status in _KILLED_BY:
+        # What is left of it could have the effect after the model has checked for it.
+        await group.stop()
+    else:
+        group.release()
     return status
 
 

@@ -60,6 +60,23 @@ async def test_timeout_kills_the_group_and_the_effect_is_unknown(use, tmp_path):
     await until(lambda: not is_alive(int((tmp_path / "child").read_text())))
 
 
+@pytest.mark.parametrize("victim", ["$$", "$PPID"], ids=["shell", "leader"])
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
+async def test_command_that_a_signal_kills_has_an_unknown_effect_and_leaves_nothing_running(use, victim, name):
+    submission, shown = await use.start_until_output("shell", command=f"sleep 600 & echo {victim} $!; wait")
+    killed, child = map(int, shown.split())
+    os.kill(killed, signal.Signals[name])
+    await submission.wait()
+    result = await use.last_result()
+    assert name in result.text and [effect.state for effect in result.effects] == ["unknown"]
+    await until(lambda: not is_alive(child))
+
+
+@pytest.mark.parametrize("status", [1, 128, 141, 255])
+async def test_any_other_failure_is_a_plain_error(use, status):
+    assert [effect.state for effect in (await use("shell", command=f"exit {status}")).effects] == ["failed"]
+
+
 async def test_abort_kills_the_group_even_if_it_ignores_termination(use):
     submission, child = await use.start_until_output("shell", command="trap '' TERM; sleep 600 & echo $!; wait")
     await submission.abort()
