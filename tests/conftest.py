@@ -2,6 +2,7 @@ import re
 import shutil
 
 import pytest
+from models.server import ModelServer
 from servers import Postgres, Temporal, postgres_programs
 
 from support import needs
@@ -24,6 +25,12 @@ def store(request, tmp_path):
     if getattr(request, "param", "sqlite") == "postgres":
         return request.getfixturevalue("postgres").new_store()
     return tmp_path / "store.db"
+
+
+@pytest.fixture
+def server():
+    with ModelServer() as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import pytest
 from anthropic import AsyncAnthropic
 from integrations.kit import agent_of
 from models.kit import Recorder, ask, result, user
-from models.server import Answer, ModelServer, capture, http_error
+from models.server import Answer, capture, http_error
 from openai import AsyncOpenAI
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.openai import OpenAIChatModel
@@ -24,12 +24,6 @@ from perdure.testing import VirtualClock
 @pytest.fixture(params=["chat", "messages"])
 def api(request):
     return request.param
-
-
-@pytest.fixture
-def server():
-    with ModelServer() as server:
-        yield server
 
 
 @pytest.fixture

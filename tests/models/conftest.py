@@ -2,7 +2,6 @@ import os
 
 import pytest
 from models.kit import APIS
-from models.server import ModelServer
 
 
 @pytest.fixture(autouse=True)
@@ -14,12 +13,6 @@ def no_provider_settings(monkeypatch):
 @pytest.fixture(params=APIS, ids=lambda api: api.name)
 def api(request):
     return request.param
-
-
-@pytest.fixture
-def server():
-    with ModelServer() as server:
-        yield server
 
 
 @pytest.fixture
