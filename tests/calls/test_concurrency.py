@@ -38,8 +38,8 @@ async def test_each_tool_has_a_limit_of_its_own(store, shared, expected):
 
 
 @pytest.mark.parametrize("ending", ["timeout", "abort"])
-@pytest.mark.parametrize("on_thread", [True, False], ids=["thread", "deaf coroutine"])
-async def test_code_that_outlives_its_call_keeps_its_slot(store, on_thread, ending):
+@pytest.mark.parametrize("code", ["thread", "to_thread", "deaf coroutine"])
+async def test_code_that_outlives_its_call_keeps_its_slot(store, code, ending):
     clock, entered, go, stop = VirtualClock(autojump=False), [], threading.Event(), Stop()
     loop = asyncio.get_running_loop()
 
@@ -48,6 +48,9 @@ async def test_code_that_outlives_its_call_keeps_its_slot(store, on_thread, endi
         loop.call_soon_threadsafe(stop.reached.set)
         go.wait()
 
+    async def handing_over():
+        await asyncio.to_thread(blocking)
+
     async def deaf():
         entered.append(go.is_set())
         while not go.is_set():
@@ -55,7 +58,8 @@ async def test_code_that_outlives_its_call_keeps_its_slot(store, on_thread, endi
                 await stop()
 
     options = {"timeout": 1} if ending == "timeout" else {}
-    work = tool(blocking if on_thread else deaf, name="work", replay="safe", concurrency=1, **options)
+    function = {"thread": blocking, "to_thread": handing_over, "deaf coroutine": deaf}[code]
+    work = tool(function, name="work", replay="safe", concurrency=1, **options)
     async with opened(store, calling(call("work"), tools=[work]), clock=clock) as harness:
         first = await begin(harness, "first")
         await stop.reached.wait()

@@ -14,7 +14,7 @@ from perdure.agent.calls.context import TaskContext
 from perdure.agent.definitions.agent import AnyTool
 from perdure.agent.values.results import SUMMARY_CHARACTERS
 from perdure.agent.values.retries import NoEffect, delay
-from perdure.core import offspring
+from perdure.core import offspring, threads
 from perdure.core.countdown import TimedOut
 from perdure.core.errors import describe
 from perdure.core.job import Job
@@ -80,11 +80,17 @@ async def attempt(
                 job.begin_effect()
         return bound() if is_async else on_thread(job, call.state.name, bound, context)
 
+    unfinished: threads.Unfinished = {}
+    threads.unfinished.set(unfinished)
+    timed_out = False
     try:
         if tool.timeout is None:
             return await work()
         return await job.within(tool.timeout, work, context.time_out if context else lambda: None)
-    except (KeyboardInterrupt, GeneratorExit, TimedOut):
+    except TimedOut:
+        timed_out = True
+        raise
+    except (KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:
         offspring.end_if_forked(job.core.pid)
@@ -99,6 +105,9 @@ async def attempt(
         raise ToolRaised from error
     finally:
         offspring.end_if_forked(job.core.pid)
+        # What a tool leaves running when it ends by itself is its own affair, and may be meant to last.
+        if unfinished and (timed_out or job.interrupted):
+            threads.leave_behind(job, unfinished)
         if context is not None:
             context.end()
 

@@ -19,7 +19,7 @@ from perdure.agent.runs.kind import RunKind
 from perdure.agent.services.catalog import Catalog
 from perdure.agent.services.transcripts import Transcripts
 from perdure.agent.values.model import Model
-from perdure.core import offspring
+from perdure.core import offspring, threads
 from perdure.core.core import Core
 from perdure.core.errors import HarnessClosed
 from perdure.storage.records import StoredEntry
@@ -31,6 +31,7 @@ class Runtime:
     def __init__(self, core: Core, app: App, resolve_model: Callable[[str], Model]) -> None:
         self.core = core
         self._stop_supervising: Callable[[], None] = lambda: None
+        self._stop_following: Callable[[], None] = lambda: None
         self.calls: dict[str, ActiveCall] = {}
         self.live = Live(core, self.calls)
         self.catalog = Catalog(core, self.live, app, resolve_model)
@@ -39,6 +40,7 @@ class Runtime:
 
     async def open(self) -> None:
         self._stop_supervising = offspring.supervise(self.core.loop)
+        self._stop_following = threads.follow(self.core.loop)
         catalog, transcripts, app = self.catalog, self.transcripts, self.catalog.app
         for agent in app.agents.values():
             catalog.models(agent.model)
@@ -74,6 +76,7 @@ class Runtime:
                 await core.flush(patient=True)
         finally:
             self._stop_supervising()
+            self._stop_following()
             core.fail(HarnessClosed("The harness is closed. Open the store again to go on."))
             await core.writer.stop()
             await self.catalog.close()
