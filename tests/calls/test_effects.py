@@ -58,10 +58,16 @@ async def test_repeat_is_recognised_however_it_is_spelled(store, first, second, 
 
 
 @dataclass
+class Courier:
+    id: str = "post"
+
+
+@dataclass
 class Order:
     item: str
     id: UUID = field(default_factory=uuid4)
     notes: list[str] = field(default_factory=list)
+    courier: Courier = field(default_factory=Courier)
 
 
 class Mail(BaseModel):
@@ -80,6 +86,8 @@ def place(orders: list[Order], mail: Mail | None = None, ref: UUID = Field(defau
     [
         ({}, {}, True),
         ({}, {"orders": [{"item": "tea", "notes": []}]}, True),
+        ({}, {"orders": [{"item": "tea", "courier": {"id": "post"}}]}, True),
+        ({}, {"orders": [{"item": "tea", "courier": {"id": "bike"}}]}, False),
         ({"mail": {"To": "ann"}}, {"mail": {"To": "ann", "copies": 1}}, True),
         ({"mail": {"To": "ann"}}, {"mail": {"To": "bob"}}, False),
         ({"ref": str(UUID(int=1))}, {"ref": str(UUID(int=2))}, False),

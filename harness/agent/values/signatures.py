@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, is_dataclass
 from dataclasses import fields as fields_of
 from decimal import Decimal
@@ -60,19 +60,29 @@ class Signature:
         # A field that was given under another name mustn't be taken for one that was made up.
         if not (isinstance(decoded, dict) and isinstance(given, dict) and given.keys() <= decoded.keys()):
             return decoded
-        return {
-            name: self._less_made_up(value, given.get(name))
-            for name, value in decoded.items()
-            if name in given or not value or _has_default(self.parameters, name)
-        }
+        kept = {}
+        for name, value in decoded.items():
+            if name in given or not value or _is_fixed_default(self.parameters, name, value):
+                kept[name] = self._less_made_up(value, given.get(name))
+            elif isinstance(value, dict):
+                kept[name] = self._less_made_up(value, {})
+        return kept
 
 
-def _has_default(schema: Any, name: str) -> bool:
-    """Whether a field of this name has a fixed default, at any depth."""
+def _is_fixed_default(schema: Any, name: str, value: Any) -> bool:
+    """Whether a value that wasn't given is no factory's. Fields of several types may share the name, as with `id`."""
+    fields = list(_fields_named(schema, name))
+    defaults = [field["default"] for field in fields if "default" in field]
+    return value in defaults or 0 < len(defaults) == len(fields)
+
+
+def _fields_named(schema: Any, name: str) -> Iterator[dict[str, Any]]:
     if isinstance(schema, dict):
-        field = schema.get(name)
-        return (isinstance(field, dict) and "default" in field) or _has_default(list(schema.values()), name)
-    return isinstance(schema, list) and any(_has_default(each, name) for each in schema)
+        if isinstance(named := schema.get("properties"), dict) and isinstance(named.get(name), dict):
+            yield named[name]
+        schema = list(schema.values())
+    for each in schema if isinstance(schema, list) else ():
+        yield from _fields_named(each, name)
 
 
 def _plainly(value: Any) -> Any:
