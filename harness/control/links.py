@@ -19,7 +19,7 @@ from perdure.control.status import WriterInfo
 from perdure.core.errors import HarnessClosed, InvalidValue
 from perdure.storage import listings
 from perdure.storage.base import Storage
-from perdure.storage.errors import StoreError, StoreLocked
+from perdure.storage.errors import REFUSALS, StoreError, StoreLocked
 from perdure.storage.sqlite import MEMORY
 from perdure.storage.stores import StoreName, open_storage, public_name
 from perdure.storage.upkeep import NotDelivered, upkeep_of
@@ -124,6 +124,8 @@ class ByName(Link):
     async def ask(self, request: Verb[R]) -> R:
         data = wire.encode_request(request)
         deadline = time.monotonic() + PATIENCE_SECONDS
+        # Once a writer may have stored it, no later error may say that nothing was changed.
+        lost: WriterLost | None = None
         while True:
             try:
                 with suppress(NotDelivered):
@@ -133,11 +135,18 @@ class ByName(Link):
                     with suppress(StoreLocked):
                         return await request.run(runtime)
                     raise self._lost(request)
-            except WriterLost:
+            except WriterLost as error:
                 if request.if_lost is not None or time.monotonic() >= deadline:
                     raise
+                lost = error
+            except REFUSALS as error:
+                if lost is None:
+                    raise
+                raise WriterLost(f"{lost} {error}") from None
             except StoreLocked:
                 if time.monotonic() >= deadline:
+                    if lost is not None:
+                        raise lost from None
                     async with self.reading() as storage:
                         owner = await upkeep_of(storage).writer()
                     if owner is None:

@@ -1,13 +1,15 @@
 import asyncio
 import os
 import stat
+from types import SimpleNamespace
 
 import pytest
 
-from perdure import Agent, Harness, Image, InvalidValue, StoreLocked, UserMessage
-from perdure.control import links
+from perdure import Agent, Harness, HarnessClosed, Image, InvalidValue, StoreFull, StoreLocked, UserMessage, WriterLost
+from perdure.control import links, requests
 from perdure.control.client import connect
 from perdure.storage.stores import open_storage
+from perdure.storage.upkeep import NotDelivered
 from perdure.testing import ScriptedModel
 from support import ask
 
@@ -67,6 +69,25 @@ async def test_a_writer_that_never_answers_is_named_and_nothing_changes(store, m
     finally:
         await storage.close()
     assert await connect(store).list() == []
+
+
+@pytest.mark.parametrize("refusal", [NotDelivered, StoreFull])
+async def test_an_input_whose_writer_went_is_never_said_to_be_refused(store, mailer, monkeypatch, refusal):
+    run, now = requests.Send.run, [0.0]
+
+    async def store_and_then_refuse(request, runtime):
+        if runtime.core.tree.tasks:
+            now[0] += links.PATIENCE_SECONDS
+            raise refusal
+        await run(request, runtime)
+        raise HarnessClosed
+
+    monkeypatch.setattr(requests.Send, "run", store_and_then_refuse)
+    monkeypatch.setattr(links, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    async with Harness.open(store, mailer, resume=False) as harness:
+        with pytest.raises(WriterLost, match="whether it stored this is unknown"):
+            await connect(store).send("main", "hi")
+        assert len(await harness.tasks()) == 1
 
 
 async def test_commands_that_race_to_start_a_store_take_turns(store):
