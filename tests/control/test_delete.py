@@ -60,6 +60,15 @@ async def test_a_deleted_id_starts_afresh_and_no_number_is_given_out_again(rig):
     assert (await rig.control.entries("main"))[0].seq > last_seq
 
 
+async def test_a_deleted_conversation_takes_no_schedule(store, mailer):
+    async with Harness.open(store, mailer) as harness:
+        chat = await harness.conversation("main")
+        await connect(harness).delete("main")
+        with pytest.raises(NotFound, match="no conversation 'main'"):
+            await chat.schedule("0 9 * * *", "Wake me")
+        assert await harness.tasks() == []
+
+
 async def test_unfinished_work_is_deleted_only_by_force(rig, outbox):
     await rig.say("main", "mail me")
     with pytest.raises(ConversationBusy, match="--force"):
