@@ -129,7 +129,16 @@ def examine(db: sqlite3.Connection, path: Path) -> tuple[Marks, Doubt]:
     if witness and witness.store == marks.store:
         # A backup has no witness of its own, and making it adds to its count.
         is_behind = witness.syncs > marks.syncs or bool(marks.backup)
+    elif witness and not marks.store:
+        # No writer that leaves a witness has had this file. Unless it is new, it is from before an upgrade.
+        is_behind = _has_rows(db)
     else:
         # Its writer never closed it, and all that could vouch for it is gone.
         is_behind = bool(marks.open) and not log_header(path) and Witness.read(path) == witness
     return marks, Doubt.NONE if not is_behind else Doubt.RESTORED if marks.backup else Doubt.LOST_COMMITS
+
+
+def _has_rows(db: sqlite3.Connection) -> bool:
+    has_tables = db.execute("PRAGMA user_version").fetchall()[0][0]
+    sql = "SELECT 1 FROM conversations UNION ALL SELECT 1 FROM tasks LIMIT 1"
+    return bool(has_tables and db.execute(sql).fetchall())

@@ -73,6 +73,16 @@ async def test_format_1_is_read_as_it_is_until_a_writer_comes(store_of_format_1)
     assert await format_of(store_of_format_1) == 2
 
 
+async def test_a_copy_from_before_the_upgrade_is_noticed_in_its_stores_place(tmp_path):
+    control = connect(store := shutil.copy(format_1.SQLITE, tmp_path / "store.db"))
+    await control.create("new")
+    shutil.copy(format_1.SQLITE, store)
+    assert "Commits are missing" in (await control.check())[0]
+    assert (await control.task(await control.send("new", "hi"))).status == "stalled"
+    await control.release()
+    assert await control.check() == []
+
+
 async def test_format_2_opens_whole_and_finishes_its_work(store_of_format_2):
     assert await format_of(store_of_format_2) == 2
     effects, clock = [], VirtualClock(start=format_2.START, autojump=False)

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from releases import format_1
+from releases import format_1, format_2
 
 from perdure import App, Harness, InvalidValue, StoreError, StoreFull, StoreLocked, connect, task
 from perdure.control.links import reader
@@ -628,5 +628,5 @@ async def test_checkpoints_gc_and_long_reads_raise_no_alarm(site):
 
 async def test_another_store_in_the_place_of_a_closed_one_raises_no_alarm(site):
     await site.pay("a", "b")
-    shutil.copy(format_1.SQLITE, site.store)
+    shutil.copy(format_2.SQLITE, site.store)
     assert (await site.control.check(), await site.control.release()) == ([], 0)
