@@ -110,7 +110,8 @@ class Core:
 
     def check_open(self) -> None:
         self.check_usable()
-        if self.closing:
+        # Not before running code has been cancelled, or this error would be stored as its own failure.
+        if self.closing and not self.scheduler.running:
             raise HarnessClosed("The harness is closing. Open the store again to go on.")
 
     def check_usable(self) -> None:

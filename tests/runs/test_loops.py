@@ -213,3 +213,46 @@ async def test_a_turn_that_failed_is_not_given_the_loops_own_call_which_would_th
     released.set()
     async with Harness.open(store, agent) as harness:
         assert ((await (await harness.submission(submission.id)).wait()).text, paged) == ("paged", [1])
+
+
+@pytest.mark.parametrize("inside", [True, False], ids=["inside the provider's loop", "after it"])
+async def test_a_custom_loop_gets_back_the_turn_that_it_had_of_a_provider_with_its_own_loop(store, inside):
+    gate, echoed = Gate(), []
+
+    @before_tool
+    async def note(made):
+        if inside and made.arguments == {"text": "1"}:
+            await gate.tool()
+        echoed.append(made.name)
+
+    async def answer_and_hold(loop):
+        turn = await loop.turn()
+        await loop.call("hold")
+        return turn.reply.text
+
+    agent = Agent(OwnLoop(), tools=[echo, gate.tool], hooks=[note], loop=answer_and_hold)
+    async with Harness.open(store, agent) as harness:
+        submission = await (await harness.conversation("main")).submit("go")
+        await gate.entered.wait()
+    gate.open.set()
+    async with Harness.open(store, agent) as harness:
+        result = await (await harness.submission(submission.id)).wait()
+    assert (result.error, result.text, echoed) == (None, "done", ["echo"] * 3 + ["hold"])
+
+
+async def test_a_loop_that_uses_the_harness_just_as_it_is_left_does_not_fault_its_run(store):
+    gate = Gate()
+
+    async def forward(loop):
+        await gate.tool()
+        await harness.abort("t999")
+        return "done"
+
+    agent = Agent(scripted(), loop=forward)
+    async with Harness.open(store, agent) as harness:
+        submission = await (await harness.conversation("main")).submit("go")
+        await gate.entered.wait()
+        gate.open.set()
+    async with Harness.open(store, agent) as harness:
+        result = await (await harness.submission(submission.id)).wait()
+    assert (result.error, result.text) == (None, "done")

@@ -17,7 +17,7 @@ from perdure.agent.records.runs import RunEnd
 from perdure.agent.records.tallies import run_messages
 from perdure.agent.runs import handoffs
 from perdure.agent.runs.requester import RunStopped
-from perdure.agent.runs.run import Run
+from perdure.agent.runs.run import Run, inner_step
 from perdure.agent.values import answers
 from perdure.agent.values.artifacts import Artifact
 from perdure.agent.values.endings import Miss, ending_of, miss_in, shortfall
@@ -164,7 +164,8 @@ def _use_of(reply: AssistantMessage) -> KeyUse:
 async def custom_loop(run: Run) -> RunEnd:
     agent, limits = run.scope.agent, run.job.core.limits
     assert agent.loop is not None
-    loop = _RunLoop(run, await stored_turns(run))
+    stored = enumerate(await stored_turns(run))
+    loop = _RunLoop(run, deque(turn for number, turn in stored if inner_step(number) not in run.job.steps))
     answer = await agent.loop(loop)
     if answer is None:
         answer = loop._last.reply.text if loop._last else ""

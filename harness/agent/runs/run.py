@@ -336,14 +336,17 @@ class Run:
                 self.scope.report(point, error)
         return value
 
-    async def record(self, reply: AssistantMessage) -> list[ToolMessage]:
+    async def record(self, reply: AssistantMessage, *, inner: bool = False) -> list[ToolMessage]:
         """Store a reply together with the tasks of its calls, and wait for their results. One at a time."""
         async with self._recording:
             await self._catch_up()
-            return await self.close_turn(self.open_turn(without_barred_calls(reply)))
+            return await self.close_turn(self.open_turn(without_barred_calls(reply), inner=inner))
 
-    def open_turn(self, reply: AssistantMessage, *, warns: bool = True) -> list[str]:
-        """Commit a reply, and give the tasks of its calls. With `warns`, a result that keeps coming says so."""
+    def open_turn(self, reply: AssistantMessage, *, warns: bool = True, inner: bool = False) -> list[str]:
+        """Commit a reply, and give the tasks of its calls. With `warns`, a result that keeps coming says so.
+
+        An `inner` reply is of a provider's own tool loop, so a custom loop isn't given it, now or after a restart.
+        """
         job = self.job
         self.scope.live.turn_started(self.conversation_id, self.id, self.tally.turns)
         with job.commit() as commit:
@@ -351,6 +354,8 @@ class Run:
             commit.after(self._reply_stored, reply, self.tally.turns)
             # First, since it may refuse the reply, and the tally isn't taken back with the commit.
             seq = self._append(commit, reply)
+            if inner and self.scope.agent.loop is not None:
+                commit.put_step(self.id, inner_step(self.tally.turns), b"true")
             self._note_reply(commit, reply)
             children = self._admit_calls(commit, reply, seq, warns and bool(reply.model))
         self._unsettled = True
@@ -410,6 +415,10 @@ class Run:
             live.emit(self.conversation_id, events.Commentary, run_id=self.id, kind=kind, text=reply.text)
 
 
+def inner_step(turn: int) -> str:
+    return f"inner/:{turn}"
+
+
 def _for_hook(value: object) -> object:
     """A copy of a request or a reply, so that a hook changes one only by returning another."""
     if not isinstance(value, Request):
@@ -462,7 +471,7 @@ class RunStream(Attempt):
         if not reply.tool_calls:
             raise ValueError("run_tools takes a reply that has calls; return one that has none")
         reply = await run.through_hooks("after_request", reply)
-        results = await run.record(reply)
+        results = await run.record(reply, inner=True)
         if not results and (short := shortfall(without_barred_calls(reply))):
             raise RunStopped(*short)
         self._thoughts = Thoughts()
