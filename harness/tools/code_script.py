@@ -152,6 +152,8 @@ class Script:
         if result.effect == "unknown" or (result.is_error and result.effect == "happened"):
             self._unknown.add(self._meanings[number])
             if handle and handle._was_cut_off:
+                # A fallback could reach the same effect through another tool.
+                handle._guard_repeats()
                 # A retry loop around several calls would answer this accident by making all of them again.
                 self._unknown |= {
                     meaning

@@ -480,3 +480,34 @@ async def test_a_script_that_retries_a_batch_after_a_crash_sets_its_reminder_onc
     async with Harness.open(store, agent) as harness:
         await finish(harness)
         assert len(await harness.tasks(kind="perdure.schedule")) == 1
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+@pytest.mark.parametrize(
+    "routes",
+    [("send_all(people=['cut'])", "send(to='cut')"), ("send(to='cut')", "send_all(people=['cut'])")],
+    ids=["from a batch", "to a batch"],
+)
+async def test_a_script_that_falls_back_on_another_tool_needs_approval_to_repeat_an_unknown_effect(
+    store, routes, guarded
+):
+    sent, stop = [], Stop()
+
+    @tool
+    async def send(to: str) -> None:
+        sent.append(to)
+        if to == "cut":
+            await stop()
+
+    @tool(replay="safe", needs=[send])
+    async def send_all(ctx: Context, people: list[str]) -> None:
+        for person in people:
+            (await ctx.call(send.bind(person))).unwrap()
+
+    code = "try:\n    await {}\nexcept RuntimeError:\n    await send(to='other')\n    await {}".format(*routes)
+    agent = calling(call("run_code", {"code": code}), tools=[code_tool([send, send_all])], approve_repeats=guarded)
+    await crash_at(stop, store, agent)
+    async with Harness.open(store, agent) as harness:
+        await harness.idle()
+        waiting = [(approval.tool, approval.reason) for approval in await harness.approvals()]
+    assert (sent, waiting) == (["cut", "other"] + ["cut"] * (not guarded), [("send", "repeat")] * guarded)

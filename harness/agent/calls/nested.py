@@ -16,7 +16,7 @@ from perdure.agent.definitions.agent import Agent, AnyTool
 from perdure.agent.definitions.handles import CallHandle
 from perdure.agent.inputs.submissions import Inputs, StoredSubmission
 from perdure.agent.records.calls import TOOL_KIND, CallStep, NestedInput, call_step, decode_step, plain
-from perdure.agent.records.effects import bequeath, unknown_to_subagent
+from perdure.agent.records.effects import bequeath, fingerprints_in, unknown_around, unknown_to_subagent
 from perdure.agent.records.runs import RUN_KIND, RunInput
 from perdure.agent.services.catalog import Scope
 from perdure.agent.values.outcomes import RunResult
@@ -42,8 +42,9 @@ class _Abridged(bytes):
 
 
 class _Admitted(CallHandle[T]):
-    def __init__(self, steps: Steps, key: str, task_id: str, value_type: Any) -> None:
+    def __init__(self, steps: Steps, scope: Scope, key: str, task_id: str, value_type: Any) -> None:
         self._steps = steps
+        self._scope = scope
         self._key = key
         self._value_type = value_type
         self.task_id = task_id
@@ -64,6 +65,12 @@ class _Admitted(CallHandle[T]):
         result = step.result or failure("faulted", f"Task {self.task_id} ended without a result that can be read.")
         self._was_cut_off = any(effect.state == "unknown" for effect in result.effects)
         return result.opened(self.task_id, self._value_type)
+
+    def _guard_repeats(self) -> None:
+        job = self._steps.job
+        if self._scope.approves_repeats and (result := decode_step(job.steps[call_step(self._key)]).result):
+            with job.commit() as commit:
+                bequeath(commit, job.id, (*unknown_around(job.core, job.task), *fingerprints_in(result.effects)))
 
 
 class Asked(Struct, frozen=True):
@@ -121,7 +128,7 @@ class Asked(Struct, frozen=True):
                 task_id = admit(commit, self.calls, scope, parent, self.input, call.name, self.given, shared=shared)
                 job.put_step(commit, name, encode_record(CallStep(task_id, call.name, call.arguments)))
         tool = self.tool or self.scope.find_tool(call.name, nested=True)
-        return _Admitted(self.steps, key, task_id, tool.value_type if tool else Any)
+        return _Admitted(self.steps, self.scope, key, task_id, tool.value_type if tool else Any)
 
 
 def check_depth(job: Job, scope: Scope, parent: Task) -> None:

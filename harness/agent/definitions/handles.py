@@ -43,6 +43,10 @@ class CallHandle(ABC, Generic[R]):
     async def wait(self) -> ToolResult[R]:
         """Wait for the call's result. Cancelling this leaves the call running."""
 
+    def _guard_repeats(self) -> None:
+        """After `wait`: let its caller repeat none of its unknown effects, by any tool, without a person's approval."""
+        raise NotImplementedError
+
 
 class TaskHandle(Generic[R]):
     """A task that has been started, or a schedule. Its `id` is what `harness.signal` and `harness.abort` take."""

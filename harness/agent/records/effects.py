@@ -87,12 +87,16 @@ def _line(core: Core, task: Task) -> list[Task]:
 def unknown_around(core: Core, caller: Task) -> tuple[str, ...]:
     """Fingerprints of the calls that a person must approve if `caller` makes them.
 
-    They are those that a model had been told of. Code that retries its own call has seen the result, and is trusted.
+    They are those that a model or its script had been told of. Code that retries its own call has seen the result, and
+    is trusted.
     """
-    top = caller if caller.kind == RUN_KIND else _line(core, caller)[-1]
+    line = (caller,) if caller.kind == RUN_KIND else _line(core, caller)
+    top = line[-1]
     told = state.unknown if top.kind == RUN_KIND and (state := _decode_told(top.checkpoint)) else ()
-    inherited = core.steps.of(top.id).get(_INHERITED)
-    return (*told, *msgspec.json.decode(inherited)) if inherited else told
+    for task in line:
+        if inherited := core.steps.of(task.id).get(_INHERITED):
+            told = (*told, *msgspec.json.decode(inherited))
+    return told
 
 
 def unknown_to_subagent(core: Core, caller: Task) -> tuple[str, ...]:
