@@ -16,6 +16,7 @@ from perdure.core.job import Job
 from perdure.storage.base import UNREADABLE
 from perdure.storage.errors import UnreadableRecord
 from perdure.storage.records import Outcome, Task
+from perdure.storage.upkeep import FROM_BACKUP
 
 if TYPE_CHECKING:
     from perdure.core.commit import Commit
@@ -98,8 +99,9 @@ class Scheduler:
             self._launch(id, fresh=False)
 
     def rouse(self, commit: Commit, task: Task) -> None:
-        """Store a task, and end its sleep early. Its code must look at the time again when it wakes."""
-        commit.put(task if task.wait is None else states.requeue(task))
+        """Store a task, and end its sleep or its stall early. Its code must look at the time again when it wakes."""
+        is_dormant = task.wait is not None or task.stall not in (None, UNREADABLE, FROM_BACKUP)
+        commit.put(states.requeue(task) if is_dormant else task)
         commit.after(self._end_waits, task.id)
 
     def _end_waits(self, id: str) -> None:

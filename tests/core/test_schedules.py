@@ -158,6 +158,19 @@ async def test_scheduled_input_is_migrated_and_the_schedule_stalls_while_it_cann
         assert [record.outcome.result for record in await harness.tasks(kind="echo")] == [["tick"]]
 
 
+async def test_stalled_schedule_goes_on_once_it_is_replaced(store, clock):
+    @task("renamed")
+    async def renamed(ctx: Context, text: str) -> None: ...
+
+    async with opened(store, echo, clock=clock) as harness:
+        await harness.schedule(HOURLY, echo, "tick", key="k", replace=True)
+    async with opened(store, renamed, clock=clock) as harness:
+        await pass_hours(clock, 1)
+        await harness.schedule(HOURLY, renamed, "tick", key="k", replace=True)
+        await pass_hours(clock, 1)
+        assert len(await harness.tasks(kind="renamed")) == 2
+
+
 async def test_tick_that_finds_the_queue_full_is_skipped_and_the_schedule_goes_on(store, clock, caplog):
     @tool(approval=True)
     async def send() -> None:
