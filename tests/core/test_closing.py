@@ -125,6 +125,27 @@ async def test_task_that_meets_the_closing_harness_is_suspended_and_not_failed(s
         assert await status(harness, handle.id) == "pending"
 
 
+async def test_unsafe_tool_that_meets_the_closing_harness_is_interrupted_and_not_failed(store):
+    started = asyncio.Event()
+
+    @tool
+    async def send() -> None:
+        """Send."""
+        started.set()
+        while harness._core.scheduler.running:
+            await turns(1)
+        await harness.spawn(echo, "a receipt")
+
+    agent = calling(call("send"), tools=[send])
+    async with Harness.open(store, App(agent, tasks=[echo]), grace=60) as harness:
+        await submit(harness)
+        await started.wait()
+    async with opened(store, echo, agent=agent) as harness:
+        await harness.idle()
+        (result,) = await tool_messages(harness)
+    assert [effect.state for effect in result.effects] == ["unknown"]
+
+
 async def test_store_stays_locked_while_an_unsafe_tools_thread_lives(path):
     loop, threads, go = asyncio.get_running_loop(), asyncio.Queue(), threading.Event()
 

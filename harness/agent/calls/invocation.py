@@ -16,7 +16,7 @@ from perdure.agent.values.results import SUMMARY_CHARACTERS
 from perdure.agent.values.retries import NoEffect, delay
 from perdure.core import offspring, threads
 from perdure.core.countdown import TimedOut
-from perdure.core.errors import describe
+from perdure.core.errors import HarnessClosed, describe
 from perdure.core.job import Job
 from perdure.core.values import clean
 
@@ -102,6 +102,10 @@ async def attempt(
             if isinstance(error, NoEffect):
                 # It speaks for one task of the group, and the others may have had their effects.
                 error = RuntimeError(f"one of its asyncio tasks failed: {error}")
+        if isinstance(error, HarnessClosed) and job.core.closing:
+            # The close has cut it off, perhaps after its effect. A failure could be repeated with no approval.
+            job.revoke()
+            raise asyncio.CancelledError from None
         raise ToolRaised from error
     finally:
         offspring.end_if_forked(job.core.pid)
