@@ -3,9 +3,11 @@
 import asyncio
 import threading
 from contextlib import asynccontextmanager
+from uuid import UUID, uuid4
 
 import pydantic_ai as ai
 import pytest
+from calls.kit import Stop, crash_at, run
 from langchain_core.tools import ToolException
 from langchain_core.tools import tool as langchain_tool
 from pydantic import BaseModel, Field
@@ -181,3 +183,25 @@ async def test_its_errors_are_ours(error, meaning):
     with pytest.raises(ModelError) as raised:
         await as_model(FunctionModel(respond)).respond(Request(messages=[UserMessage((Text("go"),))]), Stream())
     assert (raised.value.retryable, raised.value.retry_after, raised.value.overflow) == meaning
+
+
+class Order(BaseModel):
+    item: str
+    id: UUID = Field(default_factory=uuid4)
+
+
+@pytest.mark.parametrize("arguments", [{"item": "tea"}, {"order": {"item": "tea"}, "count": 1}])
+async def test_a_pydantic_ai_tool_reruns_with_the_id_that_its_model_made_up(store, arguments):
+    seen, stop = [], Stop()
+
+    async def one(order: Order) -> None:
+        seen.append(order)
+        await stop()
+
+    async def many(order: Order, count: int) -> None:
+        await one(order)
+
+    pay = as_tool(ai.Tool(many if "count" in arguments else one, name="pay"), replay="idempotent")
+    await crash_at(stop, store, agent := calling(call("pay", arguments), tools=[pay]))
+    await run(store, agent)
+    assert seen == [seen[0]] * 2

@@ -110,7 +110,7 @@ class ActiveCall:
 
     def rewrite(self, arguments: Raw) -> None:
         if arguments != self.state.arguments:
-            self.state = replace(self.state, arguments=arguments, made=self.state.as_made)
+            self.state = replace(self.state.with_arguments(arguments), made=self.state.as_made)
 
     def keep(self, decoded: dict[str, Any]) -> None:
         self.decoded = decoded
@@ -126,6 +126,8 @@ class ActiveCall:
     def intend(self, commit: Commit, tool: AnyTool) -> None:
         """Take the state that says the tool may have run. The commit must store it before the tool is entered."""
         state, key = self.state, None
+        if (tool.signature.varies or state.made_up) and self.decoded is not None:
+            state = replace(state, made_up=state.notes_on(self.decoded, tool.signature))
         if tool.replay != "safe":
             key = state.key or secrets.token_hex(16)
             # Synced first: after a power cut, a lost intent would let the effect happen twice.

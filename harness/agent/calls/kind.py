@@ -113,8 +113,10 @@ class ToolKind(Kind):
         # The shape of a notice is the harness's, whatever the version of its tool.
         if tool is None or tool.version == state.version or is_notice(task):
             return task
-        current = replace(state, arguments=tool._migrated(state.arguments, state.version, limits), version=tool.version)
-        if state.phase != "admitted" and not facts_of(tool, current).fits:
+        arguments = tool._migrated(state.arguments, state.version, limits)
+        current = replace(state.with_arguments(arguments), version=tool.version)
+        # No migration can mend what was made up, so that is no reason to wait for one.
+        if state.phase != "admitted" and not facts_of(tool, replace(current, made_up=None)).fits:
             raise CannotMigrate(f"the migrated arguments of its call don't fit {tool.name}")
         if state.made != NULL:
             # They were never validated, and serve only to recognise a repeat.
@@ -353,7 +355,7 @@ async def _decision(job: Job, signal: str, deadline: float | None = None) -> _An
 
 async def _reconciled(job: Job, call: ActiveCall, tool: AnyTool) -> _Answer:
     assert tool.reconcile is not None
-    arguments = tool.signature.decode(call.state.arguments)
+    arguments = call.state.decoded(tool.signature)
     prefix = f"reconcile-{call.state.reruns}/"
     _forget_answers(job, prefix)
     try:

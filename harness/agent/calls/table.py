@@ -102,7 +102,7 @@ def facts_of(
     if tool is None:
         return Facts(None, moot=moot)
     try:
-        keep(tool.signature.decode(state.arguments))
+        keep(state.decoded(tool.signature))
         fits = True
     except Exception:
         fits = False

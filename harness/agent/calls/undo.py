@@ -71,12 +71,16 @@ def call_ended(
     if state.has_started and _has_finished(input, result):
         # The arguments as it ran, which a hook or a person may have changed.
         known = {"result": result.value} | msgspec.json.decode(state.arguments, type=dict[str, Raw])
+        notes = {name: each for name, each in (state.made_up or {}).items() if name in undo.takes}
+        # An argument that was made up whole is given like any other.
+        known = {name: each[0] for name, each in notes.items() if isinstance(each, list)} | known
         taken = {name: known[name] for name in undo.takes if name in known}
         arguments = Raw(encode_record(taken)) if undo.takes else undo.arguments
+        first = CallState(name=undo.name, arguments=arguments, agent=undo.agent, shared=undo.shared)
         due = _Due(
             task_number(task.id),
             NestedInput(input.parent, input.parent_call_id, _UNDO + input.key, NamedCall(undo.name, arguments)),
-            CallState(name=undo.name, arguments=arguments, agent=undo.agent, shared=undo.shared, version=undo.version),
+            replace(first, version=undo.version, made_up=notes or None),
         )
         commit.put_step(input.parent, due.input.key, encode_record(due))
     return result

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any, Literal
+from contextlib import suppress
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from perdure.agent.records.runs import RunEnd
+from perdure.agent.values import made_up
 from perdure.agent.values.outcomes import RunSource
 from perdure.agent.values.results import Replay, StoredResult
 from perdure.agent.values.signatures import Signature
 from perdure.agent.values.usage import Usage
 from perdure.migrations.records import tag_tool_input
 from perdure.storage.records import NULL, Task
+
+T = TypeVar("T")
 
 TOOL_KIND = "perdure.tool"
 # What a call waits for until the `Driver` of its run reaches it. The prefix is reserved, so nobody can send it.
@@ -113,6 +118,8 @@ class CallState(Struct, frozen=True, omit_defaults=True, gc=False):
     asked_again: int = 0
     # An earlier attempt ran out of time, so nobody saw what it did.
     timed_out: bool = False
+    # The notes on what its arguments' types made up for the tool, or for the call that it undoes.
+    made_up: dict[str, Any] | None = None
 
     @property
     def has_started(self) -> bool:
@@ -121,6 +128,36 @@ class CallState(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def as_made(self) -> Raw:
         return self.arguments if self.made == NULL else self.made
+
+    def decoded(self, signature: Signature) -> dict[str, Any]:
+        """The arguments as the tool had them. Raises if an effect may go by a value that can't be had again."""
+        arguments = signature.decode(self.arguments)
+        if self.made_up and signature.typed:
+            self.restored(signature.typed(plain(self.arguments)))
+        return self.restored(arguments) if signature.names else arguments
+
+    def restored(self, fresh: T) -> T:
+        is_in_doubt = self.has_started and self.replay != "safe"
+        return made_up.put_back(fresh, self.made_up, strict=is_in_doubt) if self.made_up else fresh
+
+    def notes_on(self, decoded: dict[str, Any], signature: Signature) -> dict[str, Any] | None:
+        """What to keep in `made_up`, of the arguments that the tool is about to get."""
+        if not (signature.names or signature.typed):
+            return None
+        again = decoded
+        # A validator may refuse now what it has just passed, which is no reason to stop the call.
+        with suppress(Exception):
+            if signature.typed:
+                decoded = again = self.restored(signature.typed(plain(self.arguments)))
+            again = signature.typed(plain(self.arguments)) if signature.typed else signature.decode(self.arguments)
+        given, known = plain(self.arguments), signature.parameters.get("properties", {})
+        notes = made_up.notes_on(decoded, again, given) or {}
+        # An undo that takes an argument of the same name keeps its own default.
+        return {name: each for name, each in notes.items() if each != [known.get(name, {}).get("default", ...)]} or None
+
+    def with_arguments(self, arguments: Raw) -> CallState:
+        notes = self.made_up and made_up.still_valid(self.made_up, plain(self.arguments), plain(arguments))
+        return replace(self, arguments=arguments, made_up=notes)
 
 
 class Receipt(Struct, frozen=True, omit_defaults=True, gc=False):

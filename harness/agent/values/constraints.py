@@ -42,7 +42,7 @@ def rules_in(extra: Any) -> list[Any]:
 
 def has_constraints(annotation: Any) -> bool:
     """Whether it has any, at any depth, that no pydantic model in it already enforces."""
-    return any(map(_is_constraint, _within(annotation, set())))
+    return any(map(_is_constraint, within(annotation, set())))
 
 
 def _is_constraint(part: Any) -> bool:
@@ -54,7 +54,7 @@ def _is_constraint(part: Any) -> bool:
     return not roots.isdisjoint({"pydantic", "annotated_types"}) or hasattr(part, "__get_pydantic_core_schema__")
 
 
-def _within(annotation: Any, seen: set[int]) -> Iterator[Any]:
+def within(annotation: Any, seen: set[int]) -> Iterator[Any]:
     """The types and the metadata that an annotation is made of, down to the fields of its classes."""
     yield annotation
     inner = [*typing.get_args(annotation), typing.get_origin(annotation)] if typing.get_origin(annotation) else []
@@ -68,14 +68,14 @@ def _within(annotation: Any, seen: set[int]) -> Iterator[Any]:
             if dataclasses.is_dataclass(annotation):
                 inner += [field.default for field in dataclasses.fields(annotation)]
     for each in inner:
-        yield from _within(each, seen)
+        yield from within(each, seen)
 
 
 def checker_of(annotation: Any) -> Any:
     """A model whose `root` is a value that meets the constraints. Raises `TypeError` if one can't be enforced."""
     import pydantic
 
-    for part in _within(annotation, set()):
+    for part in within(annotation, set()):
         if isinstance(part, msgspec.Meta) and part != msgspec.Meta(description=part.description):
             raise TypeError("it mixes pydantic's constraints with msgspec.Meta. Use only one of the two")
         if isinstance(part, type) and issubclass(part, msgspec.Struct):

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from perdure.agent.values import constraints
+from perdure.agent.values import constraints, made_up
 from perdure.agent.values.schemas import schema_of
 from perdure.core import values
 from perdure.core.errors import InvalidValue
@@ -35,6 +35,10 @@ class Signature:
     takes_context: bool
     names: tuple[str, ...] = ()
     returns: Any = Any
+    # Whether two decodings of the same arguments may differ.
+    varies: bool = False
+    # Of a function that takes plain JSON and decodes that itself: how it does.
+    typed: Callable[[dict[str, Any]], Any] | None = None
 
     def meaning(self, arguments: msgspec.Raw) -> Any:
         """Arguments as JSON in one spelling: as the function gets them, less defaults, and with 5 for 5.0."""
@@ -43,7 +47,9 @@ class Signature:
             return given
         if self.names:
             with contextlib.suppress(Exception):  # They may not have been repaired yet.
-                decoded = values.decode(values.encode(_plainly(self.decode(arguments)), Limits(), canonical=True))
+                decoded = self._as_json(arguments)
+                if self.varies:
+                    decoded = _steady(decoded, self._as_json(arguments), given)
                 given = self._less_made_up(decoded, given)
         known = self.parameters.get("properties", {})
         defaults = {
@@ -52,6 +58,9 @@ class Signature:
         return {
             name: _plainly(value) for name, value in given.items() if name not in defaults or defaults[name] != value
         }
+
+    def _as_json(self, arguments: msgspec.Raw) -> Any:
+        return values.decode(values.encode(_plainly(self.decode(arguments)), Limits(), canonical=True))
 
     def _less_made_up(self, decoded: Any, given: Any) -> Any:
         """Without what default factories added, such as an id or the time, by which no call would equal its repeat."""
@@ -83,6 +92,19 @@ def _fields_named(schema: Any, name: str) -> Iterator[dict[str, Any]]:
         schema = list(schema.values())
     for each in schema if isinstance(schema, list) else ():
         yield from _fields_named(each, name)
+
+
+def _steady(one: Any, other: Any, given: Any) -> Any:
+    """What two decodings agree on. Where a validator made something new each time, what was given stands."""
+    if one == other:
+        return one
+    if isinstance(one, dict) and isinstance(other, dict) and isinstance(given, dict):
+        kept = [name for name in one if name in given or one[name] == other.get(name)]
+        # What was given under another name stays too, as it may have gone into a field that doesn't.
+        return given | {name: _steady(one[name], other.get(name), given.get(name)) for name in kept}
+    if isinstance(one, list) and isinstance(other, list) and isinstance(given, list):
+        return list(map(_steady, one, other, given)) if len(one) == len(other) == len(given) else given
+    return given
 
 
 def _plainly(value: Any) -> Any:
@@ -192,7 +214,8 @@ def signature_of(function: Callable[..., Any], name: str) -> Signature:
 
     description = "\n\n".join(filter(None, [docstring.short_description, docstring.long_description]))
     names = tuple(parameter.name for parameter in parameters)
-    return Signature(description, schema, decode, injected, names, hints.get("return", Any))
+    varies = any(made_up.may_vary(each.type) or made_up.may_vary(each.field) for each in read)
+    return Signature(description, schema, decode, injected, names, hints.get("return", Any), varies)
 
 
 class _Parameter:

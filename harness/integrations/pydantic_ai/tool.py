@@ -1,5 +1,6 @@
 """pydantic-ai's tools as Perdure's."""
 
+import inspect
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -11,7 +12,9 @@ from perdure.agent.calls.context import TaskContext
 from perdure.agent.calls.invocation import on_thread
 from perdure.agent.definitions.context import Context
 from perdure.agent.definitions.tool import Tool, ToolOptions
+from perdure.agent.values.made_up import may_vary
 from perdure.agent.values.results import ToolOutput
+from perdure.agent.values.signatures import signature_from_schema, type_hints
 from perdure.core.steps import called
 from perdure.integrations.pydantic_ai.messages import shown_result
 from perdure.storage.errors import PerdureError
@@ -35,13 +38,20 @@ def converted(foreign: Any, options: ToolOptions) -> Tool[..., Any]:
     }
     options = own | options
 
+    def typed(arguments: dict[str, Any]) -> Any:
+        """The validated arguments in the shape of their JSON, where the fields of a lone model stand at the top."""
+        validated = schema.validator.validate_python(arguments)
+        return validated[schema.single_arg_name] if schema.single_arg_name else validated
+
     async def run(ctx: Context[Any], arguments: dict[str, Any]) -> Any:
         def on_our_thread(*args: Any, **kwargs: Any) -> Any:
             # Unlike pydantic-ai's, it keeps the store locked and the call's slot taken for as long as it lives.
             return on_thread(cast(TaskContext, ctx)._job, foreign.name, partial(schema.function, *args, **kwargs))
 
         caller = schema if schema.is_async else replace(schema, function=on_our_thread, is_async=True)
-        given = schema.validator.validate_python(arguments)
+        call = cast(TaskContext, ctx)._call
+        given = call.state.restored(typed(arguments)) if call else typed(arguments)
+        given = {schema.single_arg_name: given} if schema.single_arg_name else given
         context = pydantic_ai.RunContext(
             deps=_deps_of(ctx),
             model=TestModel(),
@@ -62,7 +72,17 @@ def converted(foreign: Any, options: ToolOptions) -> Tool[..., Any]:
             return ToolOutput(shown_result(value))
         return value
 
-    return Tool.from_schema(run, definition.parameters_json_schema, schema.validator.validate_python, **options)
+    signature = signature_from_schema(definition.parameters_json_schema, schema.validator.validate_python)
+    return Tool(run, replace(signature, varies=_varies(schema), typed=typed), **options)
+
+
+def _varies(schema: Any) -> bool:
+    try:
+        hints = type_hints(schema.function)
+    except TypeError:
+        return True
+    parameters = list(inspect.signature(schema.function).parameters.values())[schema.takes_ctx :]
+    return any(may_vary(hints.get(each.name)) or may_vary(each.default) for each in parameters)
 
 
 def _deps_of(ctx: Context[Any]) -> Any:
