@@ -1,8 +1,8 @@
-"""A loopback Chat Completions server that plays the model of `rounds-http` and `wire`. Prints its port."""
+"""A loopback Chat Completions server that plays a benchmark's model, for one run after another. Prints its port."""
 
 import json
 import sys
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from benchmarks.workloads import ANSWER, echoes
 
@@ -16,12 +16,16 @@ class Model(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         request = self.rfile.read(int(self.headers["Content-Length"]))
         reply = self.reply(request)
-        words = [{"content": f"word{n} "} for n in range(self.tokens if "tool_calls" in reply else 0)]
-        events = [*map(_event, words), _event(reply, "tool_calls" if "tool_calls" in reply else "stop")]
-        body = "".join([*events, "data: [DONE]\n\n"]).encode()
-        Model.turn += 1
+        words = [f"word{n} " for n in range(self.tokens if "tool_calls" in reply else 0)]
+        ending = "tool_calls" if "tool_calls" in reply else "stop"
+        if streams := b'"stream":false' not in request:
+            events = [*(_event({"content": word}) for word in words), _event(reply, ending)]
+            body = "".join([*events, "data: [DONE]\n\n"]).encode()
+        else:
+            body = _whole({"content": "".join(words), **reply}, ending).encode()
+        Model.turn = (Model.turn + 1) % (self.turns + 1)
         self.send_response_only(200)
-        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Content-Type", "text/event-stream" if streams else "application/json")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
@@ -42,8 +46,14 @@ def _event(delta: dict, finish_reason: str | None = None) -> str:
     return f"data: {json.dumps(chunk | {'choices': [choice]})}\n\n"
 
 
+def _whole(message: dict, finish_reason: str) -> str:
+    choice = {"index": 0, "message": {"role": "assistant", **message}, "finish_reason": finish_reason}
+    completion = {"id": f"reply-{Model.turn}", "object": "chat.completion", "created": 1, "model": "bench"}
+    return json.dumps(completion | {"choices": [choice]})
+
+
 if __name__ == "__main__":
     Model.turns, Model.tokens, Model.result_bytes = map(int, sys.argv[1:])
-    with HTTPServer(("127.0.0.1", 0), Model) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), Model) as server:
         print(server.server_port, flush=True)
         server.serve_forever()

@@ -4,6 +4,8 @@ import asyncio
 import gc
 import sys
 import time
+from argparse import Namespace
+from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,35 +14,54 @@ from statistics import median
 from pydantic_ai import Agent, UsageLimits, durable_exec
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.usage import RequestUsage
 
 import perdure
 from benchmarks import report
 from benchmarks.processes import BenchmarkFailed, file_mb, scratch_folder
 from benchmarks.report import figure, table, verdict
+from benchmarks.workloads import ANSWER, SIZES, WIRE_RESULT_BYTES, WIRE_TOKENS, chat_server, echoed
 from perdure.integrations.pydantic_ai import PerdureDurability, durable_agent
 from perdure.testing import ScriptedModel, call, reply
 
-TURNS = (10, 40, 160)
+SCRIPTED_TURNS = (10, 40, 160)
+SDK_TURNS = (10, 40, SIZES["wire"])
 MOST_TIMES_BARE = 1.3
 MOST_GROWTH = 1.2
 NO_LIMITS = UsageLimits(request_limit=None)
 
 
-async def echo(n: int) -> str:
-    return f"echo {n}"
+@dataclass(frozen=True)
+class Work:
+    """A run of so many turns. Its model is scripted, unless it has the `url` of a server."""
 
+    turns: int
+    url: str | None = None
 
-def agent_of(turns: int, tool=echo, *capabilities) -> Agent:
-    async def respond(messages, info) -> ModelResponse:
-        turn = len(messages) // 2
-        if turn and messages[-1].parts[0].content != f"echo {turn - 1}":
-            raise BenchmarkFailed(f"Turn {turn} was given {messages[-1].parts}.")
-        part = ToolCallPart("echo", {"n": turn}, f"call_{turn}") if turn < turns else TextPart("done")
-        # Without a usage, the model would estimate one from the whole history, and hide the cost of the engines.
-        return ModelResponse([part], usage=RequestUsage(input_tokens=1, output_tokens=1))
+    @property
+    def result_bytes(self) -> int:
+        return WIRE_RESULT_BYTES if self.url else 8
 
-    return Agent(FunctionModel(respond), name="echoer", tools=[tool], capabilities=capabilities)
+    def tool(self):
+        async def echo(n: int) -> str:
+            return echoed(n, self.result_bytes)
+
+        return echo
+
+    def agent(self, tool, *capabilities) -> Agent:
+        async def respond(messages, info) -> ModelResponse:
+            turn = len(messages) // 2
+            if turn and messages[-1].parts[0].content != echoed(turn - 1, self.result_bytes):
+                raise BenchmarkFailed(f"Turn {turn} was given {messages[-1].parts}.")
+            part = ToolCallPart("echo", {"n": turn}, f"call_{turn}") if turn < self.turns else TextPart(ANSWER)
+            # Without a usage, the model would estimate one from the whole history, and hide the cost of the engines.
+            return ModelResponse([part], usage=RequestUsage(input_tokens=1, output_tokens=1))
+
+        provider = self.url and OpenAIProvider(base_url=self.url, api_key="none")
+        model = OpenAIChatModel("bench", provider=provider) if provider else FunctionModel(respond)
+        return Agent(model, name="echoer", tools=[tool], capabilities=capabilities)
 
 
 async def timed(run) -> float:
@@ -48,7 +69,7 @@ async def timed(run) -> float:
     await run("warm")
     gc.collect()
     began = time.process_time()
-    if (answer := await run("measured")) != "done":
+    if (answer := await run("measured")) != ANSWER:
         raise BenchmarkFailed(f"The run ended with {answer!r}.")
     return time.process_time() - began
 
@@ -74,8 +95,8 @@ class EmptyEngine(durable_exec.BaseDurabilityCapability):
         return EmptyBackend(agent_name=self.name, default_model_id=self.default_model_id, config=config)
 
 
-async def bare(turns: int, store: Path, *capabilities) -> float:
-    agent = agent_of(turns, echo, *capabilities)
+async def bare(work: Work, store: Path, *capabilities) -> float:
+    agent = work.agent(work.tool(), *capabilities)
 
     async def run(name: str) -> str:
         return (await agent.run("go", usage_limits=NO_LIMITS)).output
@@ -83,18 +104,19 @@ async def bare(turns: int, store: Path, *capabilities) -> float:
     return await timed(run)
 
 
-async def empty(turns: int, store: Path) -> float:
-    return await bare(turns, store, EmptyEngine())
+async def empty(work: Work, store: Path) -> float:
+    return await bare(work, store, EmptyEngine())
 
 
-async def durable(turns: int, store: Path) -> float:
-    return await in_harness(store, durable_agent(agent_of(turns, echo, PerdureDurability()), usage_limits=NO_LIMITS))
+async def durable(work: Work, store: Path) -> float:
+    agent = work.agent(work.tool(), PerdureDurability())
+    return await in_harness(store, durable_agent(agent, usage_limits=NO_LIMITS))
 
 
-async def native(turns: int, store: Path) -> float:
+async def native(work: Work, store: Path) -> float:
     """The same turns, with the same commits and syncs, and no pydantic-ai."""
-    model = ScriptedModel(lambda request: reply(call("echo", {"n": request.turn}) if request.turn < turns else "done"))
-    return await in_harness(store, perdure.Agent(model, tools=[echo], max_turns=None, compaction=None))
+    model = ScriptedModel(lambda ask: reply(call("echo", {"n": ask.turn}) if ask.turn < work.turns else ANSWER))
+    return await in_harness(store, perdure.Agent(model, tools=[work.tool()], max_turns=None, compaction=None))
 
 
 async def in_harness(store: Path, agent: perdure.Agent) -> float:
@@ -106,14 +128,14 @@ async def in_harness(store: Path, agent: perdure.Agent) -> float:
         return await timed(run)
 
 
-async def dbos(turns: int, store: Path) -> float:
+async def dbos(work: Work, store: Path) -> float:
     from dbos import DBOS
     from pydantic_ai.durable_exec.dbos import DBOSDurability
 
     import benchmarks.runners.dbos  # noqa: F401 - switches SQLite to WAL
 
     DBOS(config={"name": "echoer", "system_database_url": f"sqlite:///{store}", "log_level": "ERROR"})
-    agent = agent_of(turns, DBOS.step()(echo), DBOSDurability())
+    agent = work.agent(DBOS.step()(work.tool()), DBOSDurability())
 
     @DBOS.workflow()
     async def run(name: str) -> str:
@@ -126,26 +148,40 @@ async def dbos(turns: int, store: Path) -> float:
         DBOS.destroy(destroy_registry=True)
 
 
+def measure(work: Work, systems: tuple, options: Namespace) -> tuple[list[float], float]:
+    """Each system's median milliseconds a turn, and the kilobytes of Perdure's file."""
+    times = {system: [] for system in systems}
+    for _ in range(options.repeats):
+        with scratch_folder(options.output) as folder:
+            for system, taken in times.items():
+                taken.append(asyncio.run(system(work, Path(folder, system.__name__))) / work.turns * 1000)
+            size = file_mb(Path(folder, "durable")) * 1000
+    return [*map(median, times.values())], size
+
+
+def row(work: Work, alone: float, ours: float, theirs: float, size: float) -> list[str]:
+    against = f"{ours / alone:.2f}: {verdict(ours / alone <= MOST_TIMES_BARE)}"
+    cells = [*map(figure, (alone, ours, theirs)), against, verdict(ours < theirs), f"{figure(size)} KB"]
+    return ["OpenAI SDK" if work.url else "scripted", str(work.turns), *cells]
+
+
 def main() -> None:
     parser = report.parser_for("pydantic_agent", __doc__)
     parser.add_argument("--repeats", type=report.positive(int), default=5)
     options = parser.parse_args()
     if not find_spec("dbos"):
         sys.exit("This needs DBOS. Install it with: pip install 'pydantic-ai-slim[dbos]'")
-    header = ["turns", "bare, ms a turn", "Perdure", "DBOS", "Perdure against bare", "ahead of DBOS", "Perdure's file"]
-    rows, sizes = [header], {}
+    rows = [["model", "turns", "bare, ms a turn", "Perdure", "DBOS", "against bare", "ahead of DBOS", "Perdure's file"]]
     floors = [["turns", "an empty engine, ms a turn", "against bare", "Perdure's own agent", "their sum against bare"]]
-    for turns in (report.scaled(each, options.scale) for each in TURNS):
-        times = {bare: [], empty: [], durable: [], native: [], dbos: []}
-        for _ in range(options.repeats):
-            with scratch_folder(options.output) as folder:
-                for system, taken in times.items():
-                    taken.append(asyncio.run(system(turns, Path(folder, system.__name__))) / turns * 1000)
-                sizes[turns] = file_mb(Path(folder, "durable")) * 1000
-        alone, hollow, ours, own, theirs = map(median, times.values())
-        against = f"{ours / alone:.2f}: {verdict(ours / alone <= MOST_TIMES_BARE)}"
-        cells = [*map(figure, (alone, ours, theirs)), against, verdict(ours < theirs), f"{figure(sizes[turns])} KB"]
-        rows.append([str(turns), *cells])
+    for turns in (report.scaled(each, options.scale) for each in SDK_TURNS):
+        with chat_server(turns, WIRE_TOKENS, WIRE_RESULT_BYTES) as url:
+            times, size = measure(work := Work(turns, url), (bare, durable, dbos), options)
+        rows.append(row(work, *times, size))
+    sizes = {}
+    for turns in (report.scaled(each, options.scale) for each in SCRIPTED_TURNS):
+        (*times, hollow, own), sizes[turns] = measure(Work(turns), (bare, durable, dbos, empty, native), options)
+        rows.append(row(Work(turns), *times, sizes[turns]))
+        alone = times[0]
         floors.append(
             [str(turns), figure(hollow), f"{hollow / alone:.2f}", figure(own), f"{(hollow + own) / alone:.2f}"]
         )
