@@ -177,16 +177,17 @@ def main() -> None:
         with chat_server(turns, WIRE_TOKENS, WIRE_RESULT_BYTES) as url:
             times, size = measure(work := Work(turns, url), (bare, durable, dbos), options)
         rows.append(row(work, *times, size))
-    sizes = {}
+    sizes = []
     for turns in (report.scaled(each, options.scale) for each in SCRIPTED_TURNS):
-        (*times, hollow, own), sizes[turns] = measure(Work(turns), (bare, durable, dbos, empty, native), options)
-        rows.append(row(Work(turns), *times, sizes[turns]))
+        (*times, hollow, own), size = measure(Work(turns), (bare, durable, dbos, empty, native), options)
+        rows.append(row(Work(turns), *times, size))
+        sizes.append((turns, size))
         alone = times[0]
         floors.append(
             [str(turns), figure(hollow), f"{hollow / alone:.2f}", figure(own), f"{(hollow + own) / alone:.2f}"]
         )
-    (few, small), (more, middle), (most, large) = sizes.items()
-    growth = (large - middle) / (most - more) / ((middle - small) / (more - few) or 1)
+    (few, small), (more, middle), (most, large) = sizes
+    growth = (large - middle) / (most - more) / ((middle - small) / (more - few or 1) or 1)
     text = (
         f"pydantic-ai {version('pydantic-ai-slim')} and DBOS {version('dbos')}, with `--repeats {options.repeats}`.\n"
         f"{report.machine()}.\n\n"

@@ -27,6 +27,8 @@ _PIPE_BYTES = 2**20
 _HIDDEN_VARIABLES = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 # The statuses of a killed leader, and a shell's for a killed command. A broken pipe is the command's own doing.
 _KILLED_BY = {status: each.name for each in signal.Signals if each.name != "SIGPIPE" for status in (-each, 128 + each)}
+# With no terminal to hang up, this is git's status for a wrong option, and not SIGHUP.
+_KILLED_BY.pop(129, None)
 
 
 def shell_tool(root: Root, *, approval: bool = True) -> AnyTool:

@@ -72,7 +72,7 @@ async def test_command_that_a_signal_kills_has_an_unknown_effect_and_leaves_noth
     await until(lambda: not is_alive(child))
 
 
-@pytest.mark.parametrize("status", [1, 128, 141, 255])
+@pytest.mark.parametrize("status", [1, 128, 129, 141, 255])
 async def test_any_other_failure_is_a_plain_error(use, status):
     assert [effect.state for effect in (await use("shell", command=f"exit {status}")).effects] == ["failed"]
 
