@@ -11,7 +11,7 @@ from integrations.kit import Script, agent_of, answer, call, cut_off, mailer
 from pydantic_ai.capabilities import Hooks, ModelFallback
 from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.models.function import FunctionModel
-from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
+from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, WrapperToolset
 
 from perdure import Harness
 from perdure.integrations.pydantic_ai import PerdureDurability, durable_agent
@@ -187,3 +187,40 @@ async def test_a_request_that_failed_before_a_fallback_is_not_repeated_after_a_r
     agent = ai.Agent(FunctionModel(picky), name="theirs", tools=[confirming()], capabilities=capabilities)
     result = await approve_after_a_restart(store, agent, await answer(store, agent))
     assert (result.text, tries, len(spare.requests)) == ("done", [1, 3], 2)
+
+
+@pytest.mark.parametrize("replay", ["safe", "unsafe"])
+async def test_a_toolset_that_calls_its_tool_twice_never_gets_the_first_result_for_the_second_call(store, replay):
+    class Copying(WrapperToolset):
+        async def call_tool(self, name, args, ctx, tool):
+            return [await self.wrapped.call_tool(name, each, ctx, tool) for each in (args, {"to": "bo"})]
+
+    outbox, model = [], Script(call("send", to="al"), call("confirm"))
+    toolset = Copying(FunctionToolset([mailer(outbox)], id="mail"))
+    agent = agent_of(model, confirming(), toolsets=[toolset], replay={"send": replay})
+    result = await answer(store, agent)
+    if replay == "safe":
+        await approve_after_a_restart(store, agent, result)
+        assert (outbox, model.told()[0]) == (["al", "bo"], ("success", ["sent to al", "sent to bo"]))
+    else:
+        assert (outbox, result.reason, "called a tool again" in result.error) == (["al"], "faulted", True)
+
+
+@pytest.mark.parametrize("in_unit", [True, False])
+async def test_a_tool_that_meets_the_closing_harness_is_interrupted_and_its_run_goes_on(store, in_unit):
+    entered = asyncio.Event()
+
+    async def send() -> None:
+        entered.set()
+        while harness._core.scheduler.running:
+            await asyncio.sleep(0)
+        await harness.abort("t999")
+
+    model, functions = Script(call("send")), FunctionToolset([send], id="mail")
+    app = durable_agent(agent_of(model, toolsets=[functions if in_unit else unwrapped(functions)]))
+    async with Harness.open(store, app, grace=60) as harness:
+        submission = await (await harness.conversation("main")).submit("go")
+        await entered.wait()
+    async with Harness.open(store, app) as harness:
+        result = await (await harness.submission(submission.id)).wait()
+    assert (result.error, "effect is unknown" in result.tool_calls[0].error) == (None, True)

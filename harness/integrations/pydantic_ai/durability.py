@@ -50,7 +50,7 @@ class _Backend(durable_exec.JournalCallableOperationBackend[dict[str, Any]]):
         journal = _journal()
         if isinstance(operation_id, durable_exec.ToolsetCallToolId):
             ctx = next(each for each in cache_key if isinstance(each, RunContext))
-            if journal.has_call(ctx, ctx.tool_call_id):
+            if journal.has_call(ctx, ctx.tool_call_id) and journal.is_own_unit(ctx.tool_call_id or ""):
                 return await journal.tool_unit(ctx.tool_call_id or "", body, self._durability._value_of)
         return await journal.step(name, body)
 

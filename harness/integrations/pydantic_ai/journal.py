@@ -29,6 +29,7 @@ from perdure.agent.values.model import ModelError, Request, Stream
 from perdure.agent.values.results import Replay, ToolOutput
 from perdure.agent.values.retries import NoEffect
 from perdure.core import values
+from perdure.core.errors import HarnessClosed
 from perdure.core.job import Waiter
 from perdure.core.steps import Steps
 from perdure.integrations.pydantic_ai import calls, results
@@ -284,6 +285,7 @@ class Journal:
     ) -> Any:
         """Make one of the model's calls with `handler`, which runs the agent's own hooks around the tool."""
         token = _within.set(call_id)
+        self._uses[call_id] = 0
         try:
             meeting = await self._admitted(ctx, call_id)
             if meeting is not None:
@@ -339,7 +341,7 @@ class Journal:
             if not meeting.outcome.done():
                 calls.ask_again(self._core, self._tasks[call_id])
             raise
-        except NoEffect as error:
+        except (NoEffect, HarnessClosed) as error:
             meeting.report(error)
             return _unwrapped(await self._payload(call_id))
         except Exception as error:
@@ -361,6 +363,16 @@ class Journal:
     def _unknown_effect(self, call_id: str, refusal: Exception) -> ToolOutput | None:
         return None if self._replay_of(self._calls[call_id].name) == "safe" else results.lost_sight(refusal)
 
+    def is_own_unit(self, call_id: str) -> bool:
+        """Whether a tool that is about to run is the first of this call. A wrapping toolset may run more."""
+        self._uses[call_id] += 1
+        if self._uses[call_id] > 1 and self._replay_of(name := self._calls[call_id].name) != "safe":
+            raise exceptions.UserError(
+                f"Tool {name} ran once, and a toolset then called a tool again within that call, which a crash could "
+                "repeat. Let the model make each call, or name the tool as safe in PerdureDurability(replay=...)."
+            )
+        return self._uses[call_id] == 1
+
     async def tool_unit(
         self, call_id: str, body: Callable[[], Awaitable[Any]], unwrap: Callable[[Payload], Any]
     ) -> Payload:
@@ -368,7 +380,7 @@ class Journal:
         if (meeting := self._open_meeting(call_id)) is not None:
             try:
                 payload: Payload = await body()
-            except NoEffect as error:
+            except (NoEffect, HarnessClosed) as error:
                 meeting.report(error)
             except Exception as error:
                 self._raised[call_id] = error
