@@ -5,18 +5,21 @@ import secrets
 import sqlite3
 import struct
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from perdure.storage.errors import StoreError, StoreLocked
 from perdure.storage.sqlite import handles
-from perdure.storage.sqlite.file import CHECKPOINT_PAGES, is_store
+from perdure.storage.sqlite.file import APPLICATION_ID, CHECKPOINT_PAGES, beside, is_store
 from perdure.storage.sqlite.handles import Handle
 from perdure.storage.sqlite.lock import WriterLock
 from perdure.storage.sqlite.thread import SqliteConnection
 from perdure.storage.sqlite.witness import LOG_HEADER_BYTES, Marks, Witness, log_number
 
 _LOG_MAGIC = b"\x37\x7f\x06"
+# Where a log's header has the size of a page, and what each page has before it.
+_LOG_PAGE_SIZE = 8, 4
+_PAGE_HEADER_BYTES = 24
 # In the log's index: how many pages the log has, and how many of those a checkpoint has copied.
 _PAGE_COUNTS = struct.Struct("=16xI76xI")
 # More than any light commit writes.
@@ -36,20 +39,20 @@ class Guard:
         self._file, self._log, self._index = files
         self._path = self._file.path
         self._folder = str(self._path.parent)
+        self._witness = beside(self._path, ".witness")
         self._checked_names = 0, 0
         # The witness's counts, and the header that the log had when the rest of the witness was written.
         self._counts: memoryview | None = None
         self._header = b""
+        # The file that those counts are in.
+        self._mapped: handles.Identity | None = None
         self._store, self._writer = store or _random(), _random()
         witness = Witness.read(self._path)
         if self._log.read(0, 1) and witness and witness.writer:
             # This log goes on under a new mark, which a power cut mustn't make look foreign.
             Witness(witness.store, witness.syncs).write(self._path, sync=True)
         # The checkpoint syncs this commit. If it can't, the witness waits for the next sync.
-        db.execute("PRAGMA synchronous = NORMAL")
-        db.syncing = False
-        with db:
-            db.execute("BEGIN IMMEDIATE")
+        with self._unsynced(db):
             self.syncs = Marks.read(db).syncs + 1
             mine = {"store": self._store, "writer": self._writer, "open": 1, "syncs": self.syncs}
             db.executemany("INSERT OR REPLACE INTO counters VALUES (?, ?)", mine.items())
@@ -60,6 +63,29 @@ class Guard:
         self._in_file = Marks(self._store, self._writer, 1, self.syncs) if self._is_marked else None
         if self._is_marked:
             self._testify()
+            # Left to the next commit, starting the log over would cost a sync.
+            with suppress(sqlite3.OperationalError), self._unsynced(db):
+                db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+            # The witness holds for the log's next numbers too.
+            self._header = self._log_header()
+
+    @contextmanager
+    def _unsynced(self, db: SqliteConnection) -> Iterator[None]:
+        """A transaction that doesn't wait for the disk, even to start the log over if that has at most one page.
+
+        SQLite syncs there so that a power cut can't bring back only some of the log's old pages. One page has no parts.
+        """
+        db.syncing = False
+        try:
+            with db:
+                db.executescript("PRAGMA synchronous = OFF; BEGIN IMMEDIATE")
+                page = _PAGE_HEADER_BYTES + int.from_bytes(self._log.read(*_LOG_PAGE_SIZE))
+                if self._log.read(LOG_HEADER_BYTES + page, 1):
+                    db.rollback()
+                    db.executescript("PRAGMA synchronous = NORMAL; BEGIN IMMEDIATE")
+                yield
+        finally:
+            db.execute("PRAGMA synchronous = NORMAL")
 
     def next_commit_may_sync(self) -> bool:
         """Whether SQLite may sync of its own accord, as it does to checkpoint the log and to start it afresh."""
@@ -75,8 +101,8 @@ class Guard:
                 # Without that file, another writer may have got in.
                 self._check_fence(db, self.syncs + sync)
                 self._lock.renew()
-            # In case it is the witness that was removed.
-            self._counts = None
+            if not self._mapped or handles.identity_of(self._witness) != self._mapped:
+                self._counts = None
             if names is not None and self._lock.is_in_place():
                 self._checked_names = names
         if sync:
@@ -131,6 +157,7 @@ class Guard:
         # A witness that lags notices less, which is no reason to fail a commit that is stored.
         with suppress(OSError, ValueError):
             self._counts = Witness(self._store, self.syncs, *link).write(self._path)
+            self._mapped = handles.identity_of(self._witness)
 
     def _check_fence(self, db: sqlite3.Connection, syncs: int) -> None:
         if Marks.read(db).syncs != syncs:

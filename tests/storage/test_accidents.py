@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -21,7 +22,7 @@ from perdure.control.runtimes import brief_writer
 from perdure.storage.records import Batch
 from perdure.storage.sqlite import copies, guard, handles
 from storage import payer
-from support import ask
+from support import ask, needs
 
 on_linux = pytest.mark.skipif(not handles.HAS_OWN_LOCKS, reason="needs locks that belong to a descriptor")
 
@@ -219,6 +220,15 @@ async def test_writer_that_has_found_its_folder_quiet_still_notices_what_happens
             await payer.pay(harness, "c")
 
 
+async def test_witness_that_is_replaced_by_a_copy_goes_on_counting(site):
+    async with site.open() as harness:
+        await payer.pay(harness, "a")
+        os.replace(shutil.copy(site.side(".witness"), site.side(".aside")), site.side(".witness"))
+        before = site.side(".witness").read_bytes()
+        await payer.pay(harness, "b")
+        assert site.side(".witness").read_bytes() != before
+
+
 async def test_store_that_is_deleted_acknowledges_nothing_more(site):
     writer = site.start()
     assert writer.tell("pay slow") == "paused"
@@ -286,6 +296,36 @@ async def test_lost_commits_are_noticed_and_inputs_that_are_sent_again_are_held(
     writer.crash()
     LOSSES[loss](site)
     await site.assert_behind("a", "b", "c", "d")
+
+
+async def test_closed_store_is_marked_as_open_again_before_anything_is_acknowledged(site):
+    await site.pay("a")
+    writer = site.start()
+    writer.pay("b")
+    writer.crash()
+    LOSSES["all side files deleted"](site)
+    await site.assert_behind("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("last_writer", "expected"),
+    [
+        ("closed", ["log starts", "sync -wal", "sync store", "log starts"]),
+        # Its log has many pages, of which a power cut mustn't bring back only the first.
+        ("crashed", ["sync -wal", "sync store", "log starts", "sync -wal"]),
+    ],
+)
+async def test_opening_syncs_its_mark_and_starts_a_log_of_one_page_over_with_no_sync(site, last_writer, expected):
+    needs(shutil.which("strace"), "strace")
+    writer, trace = site.start(), site.ledger.with_name("trace")
+    writer.pay("a")
+    writer.finish() if last_writer == "closed" else writer.crash()
+    strace = ["strace", "-f", "-y", "-o", trace, "-e", "trace=fsync,fdatasync,write,pwrite64"]
+    command = [*strace, sys.executable, payer.__file__, site.store, site.ledger]
+    subprocess.run(command, input=b"", stdout=subprocess.PIPE, check=True)
+    opening = re.split(r'write\(1<[^>]*>, "open', trace.read_text())[0]
+    seen = re.findall(r'(sync)\(\d+<[^>]*s\.db(-wal)?>|write(?:64)?\(\d+<[^>]*-wal>, "7\\177\\6', opening)
+    assert [f"sync {suffix or 'store'}" if sync else "log starts" for sync, suffix in seen] == expected
 
 
 async def test_work_that_lost_its_commits_is_held_until_a_person_releases_it(site):
