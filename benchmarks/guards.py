@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import shutil
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median, quantiles
@@ -47,6 +48,8 @@ STUBS = [
     (offspring, "supervise", lambda loop: nothing),
     (offspring, "end_if_forked", nothing),
 ]
+# The machine's speed drifts, so many short pairs tell more than a few long ones. A part of these is like the whole.
+PARTS = {"rounds": 0.2, "nested-seq": 0.5, "rounds-unsafe": 0.1, "wire": 0.2}
 
 
 def run(workload: str, size: int, output: Path, *, guarded: bool) -> Stopwatch:
@@ -65,6 +68,18 @@ def run(workload: str, size: int, output: Path, *, guarded: bool) -> Stopwatch:
     return stopwatch
 
 
+def run_pairs(workload: str, size: int, output: Path, seconds: float) -> list[dict[bool, Stopwatch]]:
+    """As many pairs as fit the time. Each of the two goes first equally often."""
+    # This pays for the imports.
+    run(workload, size, output, guarded=True)
+    pairs: list[dict[bool, Stopwatch]] = []
+    end = time.monotonic() + seconds
+    while not pairs or time.monotonic() < end:
+        for order in ((True, False), (False, True)):
+            pairs.append({each: run(workload, size, output, guarded=each) for each in order})
+    return pairs
+
+
 def added(pairs: list[dict[bool, Stopwatch]], name: str) -> str:
     """The median, give or take what chance may have moved it by."""
     shares = [getattr(pair[True], name) / getattr(pair[False], name) - 1 for pair in pairs]
@@ -75,22 +90,21 @@ def added(pairs: list[dict[bool, Stopwatch]], name: str) -> str:
 def main() -> None:
     parser = report.parser_for("guards", __doc__)
     parser.add_argument("--workloads", nargs="+", choices=SPEED_TARGETS, default=SPEED_TARGETS)
-    parser.add_argument("--pairs", type=report.positive(int), default=20)
+    parser.add_argument("--seconds", type=report.positive(float), default=35, help="for each workload")
     options = parser.parse_args()
     if options.write_docs and not (options.scale == 1 and {*options.workloads} == {*SPEED_TARGETS}):
         parser.error("--write-docs needs every workload, at scale 1")
-    rows = [["workload", "CPU time added", "time on the clock added"]]
+    rows = [["workload", "size", "pairs", "CPU time added", "time on the clock added"]]
     with scratch_folder(options.output) as name:
         folder = Path(name)
         for workload in options.workloads:
-            size = report.scaled(SIZES[workload], options.scale)
+            size = report.scaled(SIZES[workload], options.scale * PARTS.get(workload, 1))
             if workload == "reopen":
                 asyncio.run(WORKLOADS["rounds"](folder / "rounds/store.db", size, Stopwatch()))
-            # Each goes first in every other pair. The first pair pays for the imports, and is left out.
-            orders = [(n % 2 == 0, n % 2 == 1) for n in range(1 + max(2, options.pairs))]
-            _, *pairs = ({each: run(workload, size, folder, guarded=each) for each in order} for order in orders)
-            rows.append([f"`{workload}`", added(pairs, "cpu_seconds"), added(pairs, "seconds")])
-    print(text := f"{options.pairs} pairs at scale {options.scale:g}.\n{report.machine()}.\n\n{report.table(*rows)}")
+            pairs = run_pairs(workload, size, folder, options.seconds)
+            shares = added(pairs, "cpu_seconds"), added(pairs, "seconds")
+            rows.append([f"`{workload}`", f"{size:,}", str(len(pairs)), *shares])
+    print(text := f"{report.machine()}.\n\n{report.table(*rows)}")
     if options.write_docs:
         report.rewrite_section("guards", text)
 

@@ -51,7 +51,7 @@ def test_growth_cases_run(tmp_path):
 
 
 def test_workloads_run_with_the_guards_stubbed_out(tmp_path):
-    options = ["--workloads", "nested-fan", "reopen", "--scale", "0.01", "--pairs", "2", "--output", tmp_path]
+    options = ["--workloads", "nested-fan", "reopen", "--scale", "0.01", "--seconds", "0.01", "--output", tmp_path]
     done = python("-m", "benchmarks.guards", *options)
     assert done.returncode == 0, done.stderr
     assert "| `reopen`" in done.stdout
