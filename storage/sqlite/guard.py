@@ -47,8 +47,7 @@ class Guard:
         # The file that those counts are in.
         self._mapped: handles.Identity | None = None
         self._store, self._writer = store or _random(), _random()
-        witness = Witness.read(self._path)
-        if self._log.read(0, 1) and witness and witness.writer:
+        if self._log.read(0, 1) and (witness := Witness.read(self._path)) and witness.writer:
             # This log goes on under a new mark, which a power cut mustn't make look foreign.
             Witness(witness.store, witness.syncs).write(self._path, sync=True)
         # The checkpoint syncs this commit. If it can't, the witness waits for the next sync.

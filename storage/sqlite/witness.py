@@ -106,6 +106,8 @@ def log_header(store: Path) -> bytes:
 def refuse_foreign_log(file: Handle) -> None:
     """Refuse a log that is another file's. Call this before SQLite opens the store, and applies it."""
     path = file.path
+    if not log_header(path):
+        return
     witness, header = Witness.read(path), log_header(path)
     # SQLite drops the log of an empty file: that is someone starting afresh.
     if not header or not (mode := file.read(_JOURNAL_MODE, 1)):
