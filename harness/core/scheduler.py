@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import logging
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from perdure.core import kinds, offspring, states
 from perdure.core.clock import Alarms, resolve
 from perdure.core.errors import CannotMigrate, describe
-from perdure.core.job import Job
+from perdure.core.job import Job, Waiter
 from perdure.storage.base import UNREADABLE
 from perdure.storage.errors import UnreadableRecord
 from perdure.storage.records import Outcome, Task
@@ -102,10 +103,16 @@ class Scheduler:
         """Store a task, and end its sleep or its stall early. Its code must look at the time again when it wakes."""
         is_dormant = task.wait is not None or task.stall not in (None, UNREADABLE, FROM_BACKUP)
         commit.put(states.requeue(task) if is_dormant else task)
+        for waiter in self._waiters(task.id):
+            # Its job may yet store this wait, which after a crash would last until its old deadline.
+            waiter.deadline = self._core.clock.now()
         commit.after(self._end_waits, task.id)
 
+    def _waiters(self, id: str) -> Iterable[Waiter]:
+        return self.jobs[id].waiters if id in self.jobs else ()
+
     def _end_waits(self, id: str) -> None:
-        for waiter in self.jobs[id].waiters if id in self.jobs else ():
+        for waiter in self._waiters(id):
             resolve(waiter.future)
 
     def notice(self, before: Task | None, task: Task) -> None:

@@ -266,6 +266,17 @@ async def test_replace_changes_a_schedule_in_place_and_repeats_no_tick(store, cl
         assert (second.id, await echoes(harness)) == (first.id, ["old", "new", "new"])
 
 
+async def test_replace_holds_though_it_comes_as_the_schedule_falls_asleep_and_a_crash_follows(store, clock):
+    async with opened(store, echo, clock=clock) as harness:
+        await harness.schedule("0 0 1 6 *", echo, "old", key="k", replace=True)
+        Tap(harness).crash_after = 1
+        await harness.schedule(HOURLY, echo, "new", key="k", replace=True)
+        await harness._core.stopped
+    async with opened(store, echo, clock=clock) as harness:
+        await pass_hours(clock, 1)
+        assert await echoes(harness) == ["new"]
+
+
 async def test_replace_of_only_the_input_keeps_a_missed_tick(store, clock):
     for text in ("old", "new"):
         async with opened(store, echo, clock=clock, resume=False) as harness:
