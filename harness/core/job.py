@@ -497,12 +497,14 @@ class Job:
         wait = None
         if self.waiters and all(self._is_blocked(waiter, task) for waiter in self.waiters):
             beside = any(w.side_task for w in self.waiters)
+            # Only a rerun starts those again, and what is waited for may depend on them.
+            has_side_tasks = any(each is not self.body for each in self._side_tasks)
             wait = Wait(
                 deadline=min((w.deadline for w in self.waiters if w.deadline is not None), default=None),
                 signals=tuple(w.signal for w in self.waiters if w.signal),
                 children=any(w.child for w in self.waiters),
                 lapses=any(w.lapses for w in self.waiters),
-                eager=beside or states.is_suspect(task, core.limits.restarts),
+                eager=beside or has_side_tasks or states.is_suspect(task, core.limits.restarts),
                 busy=beside and self._works_beside_waits(),
             )
             if not wait.busy:

@@ -105,3 +105,35 @@ async def test_only_a_crash_during_work_is_counted(store, body, crashes, counted
             await crash(harness)
     async with opened(store, app, limits=Limits(restarts=9)) as harness:
         assert (await harness.task(handle.id)).restarts == counted
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+async def test_work_that_was_started_beside_a_wait_goes_on_after_a_restart(store, crashes):
+    sent, fetched = [], asyncio.Event()
+
+    @tool
+    async def mail() -> None:
+        sent.append("question")
+
+    async def prepare(ctx):
+        await fetched.wait()
+        await ctx.call(mail, key="question")
+
+    @task("ask")
+    async def ask(ctx: Context, _: None) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(prepare(ctx))
+            await ctx.wait_signal("answer")
+
+    app, clock = App(tasks=[ask], tools=[mail]), VirtualClock(autojump=False)
+    async with opened(store, app, clock=clock) as harness:
+        handle = await harness.spawn(ask, None)
+        await harness.idle()
+        if crashes:
+            await crash(harness)
+    fetched.set()
+    async with opened(store, app, clock=clock) as harness:
+        await clock.settle()
+        assert sent == ["question"]
+        # Once that work has ended, the task can stay dormant again.
+        assert not harness._core.tree.tasks[handle.id].wait.eager
