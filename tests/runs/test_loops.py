@@ -99,6 +99,38 @@ async def test_a_loop_that_makes_another_call_on_its_rerun_faults_instead_of_get
     assert (result.reason, "KeyConflict" in result.error) == ("faulted", True)
 
 
+async def test_what_a_loop_gave_up_before_it_began_makes_a_rerun_repeat_nothing_after_it(store):
+    gate, done = Gate(), []
+
+    @tool
+    async def send() -> None:
+        done.append("sent")
+
+    async def impatient(loop):
+        first = asyncio.create_task(loop.call("echo", {"text": "first"}))
+        await asyncio.sleep(0)
+        for queued in (loop.call("echo", {"text": "late"}), loop.say("Late."), loop.transaction(lambda tx: None)):
+            with suppress(Exception):
+                async with asyncio.timeout(0):
+                    await queued
+        await first
+        await loop.say("Send it.")
+        await loop.transaction(lambda tx: done.append("applied"))
+        await loop.call("send")
+        with suppress(Exception):
+            await loop.call("hold")
+
+    agent = Agent(ScriptedModel([]), tools=[echo, send, gate.tool], loop=impatient)
+    async with Harness.open(store, agent) as harness:
+        submission = await (await harness.conversation("main")).submit("go")
+        await gate.entered.wait()
+    gate.open.set()
+    async with Harness.open(store, agent) as harness:
+        result = await (await harness.submission(submission.id)).wait()
+        said = (await texts(await harness.conversation("main"))).count(("user", "Send it."))
+    assert (result.status, said, done) == ("done", 1, ["applied", "sent"])
+
+
 class ParallelLoop:
     """A provider that makes its calls at the same time."""
 

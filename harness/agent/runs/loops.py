@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -90,9 +91,9 @@ class _RunLoop(Loop):
     def __init__(self, run: Run, stored: deque[Turn]) -> None:
         self._run = run
         self._stored = stored
-        self._said = 0
         self._steps = Steps(run.job)
-        self._transactions = 0
+        # Numbered as they are asked for, so that one which is given up in the queue shifts none on a rerun.
+        self._said, self._transactions = count(1), count(1)
         self._last: Turn | None = None
         # What is asked for at the same time is done in the order of asking, which a rerun repeats.
         self._lock = asyncio.Lock()
@@ -132,25 +133,26 @@ class _RunLoop(Loop):
             if not self._stored:
                 run.check_limits()
                 return (await run.record(reply))[0]
-            stored = self._stored.popleft()
-        check_same(f"turn {run.tally.turns - len(self._stored)}", _use_of(stored.reply), _use_of(reply))
-        return stored.results[0]
+            # Left in place if it is another's, which a loop that catches the conflict would else make again.
+            number = run.tally.turns - len(self._stored) + 1
+            check_same(f"turn {number}", _use_of(self._stored[0].reply), _use_of(reply))
+            return self._stored.popleft().results[0]
 
     async def say(self, content: Content) -> None:
         message = UserMessage(blocks(content, self._run.job.core.limits, "A loop's message"))
-        async with self._in_order():
-            self._said += 1
-            if self._said > self._run.state.added:
-                await self._run.add(message)
+        lock, number = self._in_order(), next(self._said)
+        async with lock:
+            if number > self._run.state.added:
+                await self._run.add(message, number)
 
     async def document(self, document: Document[T], owner: str | None = None, *, key: str | None = None) -> T:
         owner = owner or {"conversation": self._run.conversation_id, "task": self._run.id}.get(document.scope)
         return cast(T, await self.transaction(lambda tx: tx.document(document, owner, key=key), type=document.type))
 
     async def transaction(self, function: Callable[[Transaction], object], *, type: Any = Any) -> Any:
-        async with self._in_order():
-            self._transactions += 1
-            return await self._steps.transaction(str(self._transactions), function, type)
+        lock, number = self._in_order(), next(self._transactions)
+        async with lock:
+            return await self._steps.transaction(str(number), function, type)
 
     async def save_artifacts(self, *saved: Artifact) -> None:
         await self.transaction(lambda tx: save_artifacts(tx, self._run.conversation_id, saved))

@@ -180,13 +180,13 @@ class Run:
         if content := run_input(submission).content:
             self._append(commit, UserMessage(content))
 
-    async def add(self, message: UserMessage) -> None:
-        """Add a message of the loop's own, and count it."""
+    async def add(self, message: UserMessage, number: int | None = None) -> None:
+        """Add a message of the loop's own, and count it: as the next, or as the one with this number."""
         await self.settle()
         with self.job.commit() as commit:
             self.job.admit()
             self._append(commit, message)
-            self.ledger.update(added=self.state.added + 1)
+            self.ledger.update(added=number or self.state.added + 1)
             self.ledger.checkpoint(commit)
             self.job.progress(commit)
         await commit.stored()
