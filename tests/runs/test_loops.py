@@ -219,25 +219,67 @@ async def test_text_of_a_request_that_a_loop_cancels_is_dropped_before_the_next(
         assert ((await ask(harness)).text, shown) == ("done", ["done"])
 
 
-async def test_a_turn_that_failed_is_not_given_the_loops_own_call_which_would_then_run_again(store):
+async def test_a_turn_that_failed_fails_again_on_a_rerun_and_takes_no_later_turns_reply(store):
+    gate, sent = Gate(), []
+
+    @tool
+    async def send(text: str) -> None:
+        sent.append(text)
+
+    def drafting(request):
+        if request.messages[-1].text == "a":
+            raise ModelError("down")
+        return reply("draft")
+
+    async def batch(loop):
+        errors = []
+        for item in "aab":
+            await loop.say(item)
+            try:
+                text = (await loop.turn()).reply.text
+            except Exception as error:
+                errors.append(str(error))
+            else:
+                await loop.call("send", {"text": text})
+        await gate.tool()
+        return " ".join(errors)
+
+    agent = Agent(ScriptedModel(drafting), tools=[send], loop=batch)
+    async with Harness.open(store, agent) as harness:
+        submission = await (await harness.conversation("main")).submit("go")
+        await gate.entered.wait()
+    gate.open.set()
+    async with Harness.open(store, agent) as harness:
+        result = await (await harness.submission(submission.id)).wait()
+    assert (sent, result.text) == (["draft"], "down down")
+
+
+@pytest.mark.parametrize("seconds", [None, 0], ids=["failed", "given up"])
+async def test_a_turn_that_failed_is_not_given_the_loops_own_call_which_would_then_run_again(store, seconds):
     paged, reached, released = [], asyncio.Event(), asyncio.Event()
 
     @tool
     async def page() -> None:
         paged.append(1)
 
-    def down(request):
-        raise ModelError("down")
+    class Down:
+        name = "down"
+
+        async def respond(self, request, stream):
+            await asyncio.sleep(0)
+            await asyncio.sleep(0)
+            raise ModelError("down")
 
     async def loop(loop):
         with suppress(Exception):
-            await loop.turn()
+            async with asyncio.timeout(seconds):
+                await loop.turn()
         await loop.call("page")
         reached.set()
         await released.wait()
         return "paged"
 
-    agent = Agent(ScriptedModel(down), tools=[page], loop=loop)
+    agent = Agent(Down(), tools=[page], loop=loop)
     async with Harness.open(store, agent) as harness:
         submission = await (await harness.conversation("main")).submit("go")
         await reached.wait()

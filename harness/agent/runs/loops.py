@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any, TypeVar, cast
 
@@ -32,9 +32,12 @@ from perdure.core.documents import Document
 from perdure.core.errors import InvalidValue, KeyConflict, LimitExceeded
 from perdure.core.steps import KeyUse, Steps, check_same
 from perdure.core.transactions import Transaction
-from perdure.storage.records import NULL
+from perdure.storage.records import NULL, encode_record
 
 T = TypeVar("T")
+
+# Starts the names of the steps of a custom loop's turns that failed.
+_FAILED = "failed/:"
 
 
 async def standard_loop(run: Run) -> RunEnd:
@@ -88,9 +91,11 @@ def _unanswered(run: Run, reply: AssistantMessage, reason: str, error: str) -> R
 
 
 class _RunLoop(Loop):
-    def __init__(self, run: Run, stored: deque[Turn]) -> None:
+    def __init__(self, run: Run, stored: deque[tuple[int, Turn]]) -> None:
         self._run = run
+        # What a rerun is given back: turns and failures, each with the number of replies before it.
         self._stored = stored
+        self._failures = deque(_failures_of(run))
         self._steps = Steps(run.job)
         # Numbered as they are asked for, so that one which is given up in the queue shifts none on a rerun.
         self._said, self._transactions = count(1), count(1)
@@ -113,18 +118,31 @@ class _RunLoop(Loop):
 
     async def turn(self) -> Turn:
         async with self._in_order():
-            if self._stored and self._stored[0].reply.model is None:
+            if self._failures and (not self._stored or self._failures[0][0] <= self._stored[0][0]):
+                raise RunStopped(*self._failures.popleft()[1:])
+            if self._stored and (following := self._stored[0][1].reply).model is None:
                 # Taking the loop's own call for this turn would leave that call to be made again.
                 raise KeyConflict(
                     "Before the restart this turn gave no reply, and the loop went on to call "
-                    f"{_use_of(self._stored[0].reply)}. A loop that goes on after a failed turn must catch this too."
+                    f"{_use_of(following)}. A loop that goes on after a failed turn must catch this too."
                 )
             if self._stored:
-                self._last = self._stored.popleft()
+                _, self._last = self._stored.popleft()
             else:
-                reply, results = await self._run.turn()
-                self._last = Turn(detached(reply), results)
+                self._last = await self._new_turn()
             return self._last
+
+    async def _new_turn(self) -> Turn:
+        run, job = self._run, self._run.job
+        try:
+            reply, results = await run.turn()
+        except RunStopped as stop:
+            # Or a rerun would give this turn the next one's reply, and the loop would act on one more.
+            with job.commit() as commit:
+                number = sum(name.startswith(_FAILED) for name in job.steps)
+                commit.put_step(job.id, f"{_FAILED}{number}", encode_record((run.tally.turns, stop.reason, stop.error)))
+            raise
+        return Turn(detached(reply), results)
 
     async def call(self, name: str, arguments: dict[str, Any] | None = None) -> ToolMessage:
         run = self._run
@@ -134,9 +152,10 @@ class _RunLoop(Loop):
                 run.check_limits()
                 return (await run.record(reply))[0]
             # Left in place if it is another's, which a loop that catches the conflict would else make again.
-            number = run.tally.turns - len(self._stored) + 1
-            check_same(f"turn {number}", _use_of(self._stored[0].reply), _use_of(reply))
-            return self._stored.popleft().results[0]
+            before, stored = self._stored[0]
+            check_same(f"turn {before + 1}", _use_of(stored.reply), _use_of(reply))
+            self._stored.popleft()
+            return stored.results[0]
 
     async def say(self, content: Content) -> None:
         message = UserMessage(blocks(content, self._run.job.core.limits, "A loop's message"))
@@ -158,6 +177,14 @@ class _RunLoop(Loop):
         await self.transaction(lambda tx: save_artifacts(tx, self._run.conversation_id, saved))
 
 
+def _failures_of(run: Run) -> Iterator[tuple[int, str, str | None]]:
+    """The turns that failed, in order: the number of replies before each, its reason and its error."""
+    for number in count():
+        if (body := run.job.steps.get(f"{_FAILED}{number}")) is None:
+            return
+        yield values.decode(body, tuple[int, str, str | None])
+
+
 def _use_of(reply: AssistantMessage) -> KeyUse:
     arguments = b", ".join(msgspec.json.encode(call.arguments, order="sorted") for call in reply.tool_calls)
     return KeyUse(", ".join(call.name for call in reply.tool_calls), Raw(arguments))
@@ -167,7 +194,7 @@ async def custom_loop(run: Run) -> RunEnd:
     agent, limits = run.scope.agent, run.job.core.limits
     assert agent.loop is not None
     stored = enumerate(await stored_turns(run))
-    loop = _RunLoop(run, deque(turn for number, turn in stored if inner_step(number) not in run.job.steps))
+    loop = _RunLoop(run, deque(each for each in stored if inner_step(each[0]) not in run.job.steps))
     answer = await agent.loop(loop)
     if answer is None:
         answer = loop._last.reply.text if loop._last else ""
