@@ -43,6 +43,20 @@ class InTransaction(PerdureError, RuntimeError):
     """A durable operation was made inside a transaction."""
 
 
+def comes_of_close(error: BaseException) -> bool:
+    """Whether an error is `HarnessClosed`, was raised because of one, or is a group that holds one."""
+    pending: list[BaseException | None] = [error]
+    seen = set()
+    while pending:
+        if isinstance(each := pending.pop(), HarnessClosed):
+            return True
+        if each is not None and id(each) not in seen:
+            seen.add(id(each))
+            pending += [each.__cause__, each.__context__]
+            pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+    return False
+
+
 def describe(error: BaseException) -> str:
     """An exception as text that can be stored."""
     try:

@@ -125,13 +125,13 @@ async def test_fingerprint_of_format_1_still_guards(store, monkeypatch):
     assert await waits_for(store, agent) == ["repeat"]
 
 
-def layered(pay, *routes, **options):
+def layered(pay, *routes, arguments=dict, **options):
     """An agent that reaches `pay` once by each route: a list of what lies between, outermost first."""
 
     async def descend(ctx, route):
         match route[:1]:
             case []:
-                await ctx.call(pay)
+                await ctx.call(pay, await ctx.memo("arguments", arguments))
             case ["call"]:
                 await ctx.call(via.bind(route[1:]))
             case ["subagent"]:
@@ -196,6 +196,59 @@ async def test_repeat_needs_approval_whatever_lies_between(store, routes):
         await harness.approve(approval.task_id)
         await finish(harness)
     assert paid == ["rent"] * 2
+
+
+def stamped(paid, *routes):
+    """As `layered`, but each payment gets a new reference."""
+
+    @tool
+    def pay(reference: int):
+        paid.append(reference)
+        return LOST
+
+    serial = count()
+    return layered(pay, *routes, arguments=lambda: {"reference": next(serial)})
+
+
+@pytest.mark.parametrize("route", ["", "call", "spawn", "subagent", "spawn subagent spawn"])
+async def test_repeat_of_a_caller_needs_one_approval_though_its_own_call_differs_each_time(store, route):
+    paid = []
+    app = stamped(paid, route, route)
+    async with opened(store, app) as harness:
+        await begin(harness)
+        await harness.idle()
+        (approval,) = await harness.approvals()
+        assert (approval.tool, approval.reason, paid) == ("pay", "repeat", [0])
+    async with opened(store, app) as harness:
+        await harness.approve(approval.task_id)
+        await finish(harness)
+    assert paid == [0, 1]
+
+
+async def test_another_call_of_that_caller_needs_no_approval(store):
+    paid = []
+    assert (await waits_for(store, stamped(paid, "", "spawn")), paid) == ([], [0, 1])
+
+
+async def test_no_crash_lets_the_repeat_of_such_a_caller_pay_again():
+    def scenario():
+        paid = []
+
+        @tool
+        def pay(reference: str) -> None:
+            paid.append("rent")
+
+        @tool(replay="safe", needs=[pay])
+        async def settle(ctx: Context) -> None:
+            (await ctx.call(pay.bind(await ctx.memo("reference", lambda: uuid4().hex)))).unwrap()
+
+        def insistent(request):
+            again = request.turn == 1 and request.messages[-1].is_error
+            return reply(call("settle")) if request.turn == 0 or again else "done"
+
+        return Scenario(Agent(ScriptedModel(insistent), tools=[settle]), effects=lambda: paid)
+
+    await explore_crashes(scenario)
 
 
 async def test_guard_holds_below_owners_that_stay_dormant_after_a_restart(store):

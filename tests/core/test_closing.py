@@ -125,7 +125,19 @@ async def test_task_that_meets_the_closing_harness_is_suspended_and_not_failed(s
         assert await status(harness, handle.id) == "pending"
 
 
-async def test_unsafe_tool_that_meets_the_closing_harness_is_interrupted_and_not_failed(store):
+async def wrapped(work):
+    try:
+        await work
+    except HarnessClosed as closed:
+        raise RuntimeError("No receipt.") from closed
+
+
+async def grouped(work):
+    raise ExceptionGroup("Two failed.", [ValueError(), *await asyncio.gather(work, return_exceptions=True)])
+
+
+@pytest.mark.parametrize("guise", [lambda work: work, wrapped, grouped])
+async def test_unsafe_tool_that_meets_the_closing_harness_is_interrupted_and_not_failed(store, guise):
     started = asyncio.Event()
 
     @tool
@@ -134,7 +146,7 @@ async def test_unsafe_tool_that_meets_the_closing_harness_is_interrupted_and_not
         started.set()
         while harness._core.scheduler.running:
             await turns(1)
-        await harness.spawn(echo, "a receipt")
+        await guise(harness.spawn(echo, "a receipt"))
 
     agent = calling(call("send"), tools=[send])
     async with Harness.open(store, App(agent, tasks=[echo]), grace=60) as harness:

@@ -13,7 +13,7 @@ from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, WrapperToolset
 
-from perdure import Harness
+from perdure import Harness, HarnessClosed
 from perdure.integrations.pydantic_ai import PerdureDurability, durable_agent
 from perdure.testing import check_store
 
@@ -214,7 +214,10 @@ async def test_a_tool_that_meets_the_closing_harness_is_interrupted_and_its_run_
         entered.set()
         while harness._core.scheduler.running:
             await asyncio.sleep(0)
-        await harness.abort("t999")
+        try:
+            await harness.abort("t999")
+        except HarnessClosed as closed:
+            raise RuntimeError("No receipt.") from closed
 
     model, functions = Script(call("send")), FunctionToolset([send], id="mail")
     app = durable_agent(agent_of(model, toolsets=[functions if in_unit else unwrapped(functions)]))

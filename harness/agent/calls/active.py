@@ -24,7 +24,7 @@ from perdure.agent.records.calls import (
     plain,
     shows_progress,
 )
-from perdure.agent.records.effects import unknown_around
+from perdure.agent.records.effects import any_call_of, unknown_around
 from perdure.agent.records.runs import run_above
 from perdure.agent.services.catalog import Scope
 from perdure.agent.values.hooks import Call, Parent
@@ -152,11 +152,22 @@ class ActiveCall:
 
     def repeats_unknown(self) -> set[str]:
         """The fingerprints by which a model has already been told that the effect of this very call is unknown."""
-        caller, state = self.core.tree.tasks.get(self.owner), self.state
-        if caller is None or not (unknown := unknown_around(self.core, caller)):
-            return set()
+        unknown = self.unknown_around()
+        return {any_call_of(self.state.name), *self._fingerprints()}.intersection(unknown) if unknown else set()
+
+    def repeats_below(self) -> list[str]:
+        """The fingerprints of the tools whose effects an earlier call like this one left unknown below it."""
+        unknown = self.unknown_around()
+        own = self._fingerprints() if unknown else ()
+        return [each.removeprefix(mine) for mine in own for each in unknown if each.startswith(mine) and each != mine]
+
+    def unknown_around(self) -> tuple[str, ...]:
+        caller = self.core.tree.tasks.get(self.owner)
+        return unknown_around(self.core, caller) if caller else ()
+
+    def _fingerprints(self) -> set[str]:
+        state = self.state
         # An effect that was recorded without its tool, as all are in format 1, is known by its exact JSON.
         signatures = (None, self.tool.signature if self.tool else None)
         spellings = (state.as_made, state.arguments)
-        own = {fingerprint(state.name, each, signature) for each in spellings for signature in signatures}
-        return own.intersection(unknown)
+        return {fingerprint(state.name, each, signature) for each in spellings for signature in signatures}

@@ -206,7 +206,7 @@ def _is_free(call: ActiveCall, tool: AnyTool) -> bool:
     for gate in reversed(_GATES):
         if gate.applies(call, tool):
             return False
-    return not call.scope.catalog.permits(tool) and not tool.rate_per_second
+    return not call.scope.catalog.permits(tool) and not tool.rate_per_second and not call.repeats_below()
 
 
 def admit(

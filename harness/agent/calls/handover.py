@@ -43,10 +43,15 @@ _REPORTS = (
 )
 
 
-def unknown_effect(input: CallInput, state: CallState, tool: AnyTool | None) -> tuple[Effect, ...]:
+def _fingerprints(state: CallState, tool: AnyTool | None) -> tuple[str, ...]:
+    """That of a call as it was made, and that of it as it ran if the two differ."""
     signature = tool.signature if tool else None
-    made, ran = (fingerprint(state.name, each, signature) for each in (state.as_made, state.arguments))
-    return (Effect(input.call_id, state.name, "unknown", made, None if ran == made else ran),)
+    return tuple(dict.fromkeys(fingerprint(state.name, each, signature) for each in (state.as_made, state.arguments)))
+
+
+def unknown_effect(input: CallInput, state: CallState, tool: AnyTool | None) -> tuple[Effect, ...]:
+    made, *ran = _fingerprints(state, tool)
+    return (Effect(input.call_id, state.name, "unknown", made, ran[0] if ran else None),)
 
 
 def hand_over(
@@ -59,7 +64,7 @@ def hand_over(
         result = result.noting(Diagnostic("info", "edited", text))
     steps = core.steps.of(task.id)
     if steps or result.usage:
-        result = _with_work_below(result, state.name, steps)
+        result = _with_work_below(result, state, tool, steps)
     if core.steps.may_have(task.id) and not result.keeps_stream:
         commit.retire(pages.scope_of(pages.stream_id(task.id)))
     for_model = isinstance(input, ModelInput)
@@ -108,11 +113,16 @@ def _result_of(outcome: Outcome, input: CallInput, state: CallState, tool: AnyTo
     return replace(failure(code, f"{message} {UNKNOWN_EFFECT}"), effects=unknown_effect(input, state, tool))
 
 
-def _with_work_below(result: StoredResult, name: str, steps: Mapping[str, bytes]) -> StoredResult:
-    own = StoredResult(tool_usage={name: result.usage} if result.usage else None)
+def _with_work_below(
+    result: StoredResult, state: CallState, tool: AnyTool | None, steps: Mapping[str, bytes]
+) -> StoredResult:
+    own = StoredResult(tool_usage={state.name: result.usage} if result.usage else None)
     results = list(results_among(steps))
     total = combined([own, *results])
     below = total.effects
+    if any(effect.fingerprint for effect in below):
+        mine = _fingerprints(state, tool)
+        below = tuple(replace(each, within=(*each.within, *mine)) if each.fingerprint else each for each in below)
     notes = [note for inner in results for note in inner.diagnostics if note.code == "edited"]
     for inner in results:
         if (inner.end_run or inner.handoff) and not result.is_error:

@@ -16,7 +16,7 @@ from perdure.agent.values.results import SUMMARY_CHARACTERS
 from perdure.agent.values.retries import NoEffect, delay
 from perdure.core import offspring, threads
 from perdure.core.countdown import TimedOut
-from perdure.core.errors import HarnessClosed, describe
+from perdure.core.errors import comes_of_close, describe
 from perdure.core.job import Job
 from perdure.core.values import clean
 
@@ -96,16 +96,16 @@ async def attempt(
         offspring.end_if_forked(job.core.pid)
         if job.interrupted:
             raise
+        if job.core.closing and comes_of_close(error) and not isinstance(error, NoEffect):
+            # The close has cut it off, perhaps after its effect. A failure could be repeated with no approval.
+            job.revoke()
+            raise asyncio.CancelledError from None
         # A task group's wrapper says nothing of what went wrong.
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
             error = error.exceptions[0]
             if isinstance(error, NoEffect):
                 # It speaks for one task of the group, and the others may have had their effects.
                 error = RuntimeError(f"one of its asyncio tasks failed: {error}")
-        if isinstance(error, HarnessClosed) and job.core.closing:
-            # The close has cut it off, perhaps after its effect. A failure could be repeated with no approval.
-            job.revoke()
-            raise asyncio.CancelledError from None
         raise ToolRaised from error
     finally:
         offspring.end_if_forked(job.core.pid)

@@ -33,7 +33,7 @@ from perdure.agent.records.calls import (
     is_readable,
     state_of,
 )
-from perdure.agent.records.effects import combined, results_among
+from perdure.agent.records.effects import combined, guard_below, results_among
 from perdure.agent.services.catalog import Catalog
 from perdure.agent.values.messages import AssistantMessage, Diagnostic, Effect
 from perdure.agent.values.results import UNKNOWN_EFFECT, DidNotHappen, Happened, StoredResult, decode_result, failure
@@ -397,6 +397,8 @@ def _forget_answers(job: Job, prefix: str) -> None:
 async def _store_intent(job: Job, call: ActiveCall, tool: AnyTool) -> None:
     with job.commit() as commit:
         job.admit()
+        if doubted := call.repeats_below():
+            guard_below(job.core, commit, job.id, doubted)
         call.intend(commit, tool)
         call.save(job, commit)
         call.drop_progress(commit)

@@ -17,7 +17,7 @@ from perdure.agent.records.effects import combined, results_among
 from perdure.agent.services.catalog import Catalog
 from perdure.core import offspring, values
 from perdure.core.commit import Commit
-from perdure.core.errors import CannotMigrate, HarnessClosed, InvalidValue, LimitExceeded, describe
+from perdure.core.errors import CannotMigrate, InvalidValue, LimitExceeded, comes_of_close, describe
 from perdure.core.job import Job
 from perdure.core.kinds import Kind, stopped
 from perdure.storage.records import NULL, Outcome, StopReason, Task
@@ -49,9 +49,9 @@ class AppTask(Kind):
         try:
             input = values.decode(job.task.input, self.definition.input_type)
             return await (job.consult(function, context, input) if job.phase == "stop" else function(context, input))
-        except HarnessClosed:
+        except Exception as error:
             # Code that uses the harness itself can meet the close a moment before it is cancelled.
-            if job.core.closing:
+            if job.core.closing and comes_of_close(error):
                 job.revoke()
             raise
         finally:

@@ -73,7 +73,17 @@ def task_ended(core: Core, commit: Commit, task: Task) -> None:
 
 
 def fingerprints_in(effects: Iterable[Effect]) -> Iterator[str]:
-    return (each for effect in effects for each in (effect.fingerprint, effect.ran_as) if each)
+    for effect in effects:
+        yield from filter(None, (effect.fingerprint, effect.ran_as))
+        yield from (caller + any_call_of(effect.name) for caller in effect.within)
+
+
+def any_call_of(tool: str) -> str:
+    """A fingerprint that every call of a tool has. After that of a caller, it counts only below that caller's repeat.
+
+    Such a repeat may give its own call a new id or new words, so the arguments of that call prove nothing.
+    """
+    return f"/{tool}"
 
 
 def _line(core: Core, task: Task) -> list[Task]:
@@ -107,6 +117,11 @@ def unknown_to_subagent(core: Core, caller: Task) -> tuple[str, ...]:
         marked = {name: body for name, body in core.steps.of(task.id).items() if b'"fingerprint"' in body}
         found += fingerprints_in(combined(results_among(marked)).effects)
     return tuple(found)
+
+
+def guard_below(core: Core, commit: Commit, heir: str, more: Iterable[str]) -> None:
+    """Add to the fingerprints that hold for all the work below a task."""
+    bequeath(commit, heir, (*msgspec.json.decode(core.steps.of(heir).get(_INHERITED, b"[]")), *more))
 
 
 def bequeath(commit: Commit, heir: str, unknown: tuple[str, ...]) -> None:

@@ -74,7 +74,7 @@ class Effect(Struct, frozen=True, omit_defaults=True, gc=False):
     """What became of a call that may have changed the world.
 
     An `unknown` one has a `fingerprint` of its tool and arguments, by which a repeat is recognised, and a second in
-    `ran_as` if its arguments were changed before it ran.
+    `ran_as` if its arguments were changed before it ran. `within` has the fingerprints of the calls above it.
     """
 
     call_id: str
@@ -84,6 +84,7 @@ class Effect(Struct, frozen=True, omit_defaults=True, gc=False):
     ran_as: str | None = None
     # Why it is `not_undone`.
     error: str | None = None
+    within: tuple[str, ...] = ()
 
 
 def text_of(content: tuple[object, ...]) -> str:

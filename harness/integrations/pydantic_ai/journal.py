@@ -29,7 +29,7 @@ from perdure.agent.values.model import ModelError, Request, Stream
 from perdure.agent.values.results import Replay, ToolOutput
 from perdure.agent.values.retries import NoEffect
 from perdure.core import values
-from perdure.core.errors import HarnessClosed
+from perdure.core.errors import comes_of_close
 from perdure.core.job import Waiter
 from perdure.core.steps import Steps
 from perdure.integrations.pydantic_ai import calls, results
@@ -341,10 +341,10 @@ class Journal:
             if not meeting.outcome.done():
                 calls.ask_again(self._core, self._tasks[call_id])
             raise
-        except (NoEffect, HarnessClosed) as error:
-            meeting.report(error)
-            return _unwrapped(await self._payload(call_id))
         except Exception as error:
+            if isinstance(error, NoEffect) or (self._core.closing and comes_of_close(error)):
+                meeting.report(error)
+                return _unwrapped(await self._payload(call_id))
             if not meeting.outcome.done() and (unknown := self._unknown_effect(call_id, error)):
                 meeting.report(unknown)
                 return _unwrapped(await self._payload(call_id))
@@ -380,11 +380,12 @@ class Journal:
         if (meeting := self._open_meeting(call_id)) is not None:
             try:
                 payload: Payload = await body()
-            except (NoEffect, HarnessClosed) as error:
-                meeting.report(error)
             except Exception as error:
-                self._raised[call_id] = error
-                meeting.report(results.output_of_error(error, self._core.limits))
+                if isinstance(error, NoEffect) or (self._core.closing and comes_of_close(error)):
+                    meeting.report(error)
+                else:
+                    self._raised[call_id] = error
+                    meeting.report(results.output_of_error(error, self._core.limits))
             else:
                 shown: list[Part]
                 try:
