@@ -496,3 +496,27 @@ def test_killed_inside_an_unsafe_tool_and_resumed_it_has_made_one_effect_and_rep
     assert resumed.returncode == 0, resumed.stderr
     assert (tmp_path / "log").read_text().splitlines() == ["request 1", "mail", "file", "request 3"]
     assert "effect is unknown" in perdure("show", "main").stdout
+
+
+@pytest.mark.parametrize("approval", [False, True])
+async def test_the_documented_key_outlasts_a_restart_and_tells_apart_calls_that_share_an_id(store, approval):
+    keys, entered = [], asyncio.Event()
+
+    async def pay(ctx: ai.RunContext, to: str) -> str:
+        keys.append((ctx.run_id, ctx.run_step, ctx.tool_call_id))
+        if len(keys) == 2:
+            entered.set()
+            await asyncio.Future()
+        return f"paid {to}"
+
+    model = Script(*(ai.ToolCallPart("pay", {"to": to}, "call_0") for to in ("al", "bo")))
+    app = durable_agent(agent_of(model, ai.Tool(pay, requires_approval=approval), replay={"pay": "idempotent"}))
+    async with Harness.open(store, app, grace=0) as harness:
+        submission = await (await harness.conversation("main")).submit("go")
+        for _ in range(2 * approval):
+            await harness.approve((await submission.wait()).approvals[0].task_id)
+        await entered.wait()
+    async with Harness.open(store, app) as harness:
+        await (await harness.submission(submission.id)).wait()
+    assert keys[0] != keys[1] == keys[2]
+    assert model.told() == [("success", "paid al"), ("success", "paid bo")]

@@ -3,24 +3,28 @@
 import asyncio
 import threading
 from contextlib import asynccontextmanager
+from decimal import Decimal
 from uuid import UUID, uuid4
 
 import pydantic_ai as ai
 import pytest
 from calls.kit import Stop, crash_at, run
+from integrations.kit import Script, agent_of
 from langchain_core.tools import ToolException
 from langchain_core.tools import tool as langchain_tool
 from pydantic import BaseModel, Field
 from pydantic_ai.exceptions import ModelContextWindowExceededError
 from pydantic_ai.messages import ModelResponse, TextPart, ThinkingPart, ToolCallPart
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
+from pydantic_ai.toolsets import FunctionToolset
 from pydantic_ai.usage import RequestUsage
 
 from perdure import Agent, App, Harness, StoreLocked, Text, UserMessage, events
 from perdure.integrations import as_model, as_tool
+from perdure.integrations.pydantic_ai import durable_agent
 from perdure.models import ModelError, Request, Stream
 from perdure.storage.stores import open_storage
-from perdure.testing import call
+from perdure.testing import ScriptedModel, call, reply
 from support import ask, calling, tool_messages
 
 
@@ -205,3 +209,40 @@ async def test_a_pydantic_ai_tool_reruns_with_the_id_that_its_model_made_up(stor
     await crash_at(stop, store, agent := calling(call("pay", arguments), tools=[pay]))
     await run(store, agent)
     assert seen == [seen[0]] * 2
+
+
+class Payee(BaseModel):
+    name: str
+    bank: str = "main"
+    account: int | None = None
+
+
+@pytest.mark.parametrize("kind", ["LangChain", "pydantic-ai", "durable", "wrapped toolset"])
+async def test_a_repeat_of_a_foreign_tools_unknown_effect_is_recognised_however_it_is_spelled(store, kind):
+    paid, entered = [], asyncio.Event()
+
+    async def pay(amount: Decimal, to: list[Payee], urgent: bool = False) -> None:
+        """Pay up."""
+        paid.append(to[0].bank)
+        if not entered.is_set():
+            entered.set()
+            await asyncio.Future()
+
+    first = {"amount": 5, "to": [{"name": "al", "account": 7}]}
+    other = {"amount": 5, "to": [{"name": "al", "account": 7, "bank": "other"}]}
+    again = {"amount": "5.00", "to": [{"name": "al", "account": "7", "bank": "main"}], "urgent": False}
+    if kind in ("LangChain", "pydantic-ai"):
+        foreign = langchain_tool(pay) if kind == "LangChain" else ai.Tool(pay)
+        model = ScriptedModel([*(reply(call("pay", each)) for each in (first, other, again)), "done"])
+        agent = Agent(model, tools=[as_tool(foreign)])
+    else:
+        functions = FunctionToolset([pay], id="bank")
+        toolset = functions if kind == "durable" else functions.filtered(lambda ctx, definition: True)
+        script = Script(*(ToolCallPart("pay", each) for each in (first, other, again)))
+        agent = durable_agent(agent_of(script, toolsets=[toolset]))
+    async with Harness.open(store, agent, grace=0) as harness:
+        submission = await (await harness.conversation("main")).submit("go")
+        await entered.wait()
+    async with Harness.open(store, agent) as harness:
+        result = await (await harness.submission(submission.id)).wait()
+    assert (paid, [approval.reason for approval in result.approvals]) == (["main", "other"], ["repeat"])

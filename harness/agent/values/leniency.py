@@ -31,6 +31,32 @@ def as_meant(value: Any, schema: Any) -> Any:
     return meant
 
 
+def in_one_spelling(value: Any, schema: Any, root: dict[str, Any]) -> Any:
+    """JSON as a lax validator such as pydantic reads it, less the defaults that its schema names at any depth."""
+    schema = {"anyOf": [_resolved(form, root) for form in _forms(_resolved(schema, root))]}
+    if isinstance(value, str):
+        # A decimal's schema allows both a number and its text.
+        return as_meant(value, {"type": "number"} if "number" in _types(schema) else schema)
+    if isinstance(value, list) and (form := _only(schema, "array")):
+        return [in_one_spelling(item, form.get("items"), root) for item in value]
+    if not (isinstance(value, dict) and (form := _only(schema, "object"))):
+        return value
+    kept = {}
+    for name, item in value.items():
+        field = form.get("properties", {}).get(name, form.get("additionalProperties"))
+        read = in_one_spelling(item, field, root)
+        if not (isinstance(field, dict) and "default" in field and field["default"] in (item, read)):
+            kept[name] = read
+    return kept
+
+
+def _resolved(schema: Any, root: dict[str, Any]) -> Any:
+    match schema:
+        case {"$ref": str(reference)}:
+            return (root.get("$defs") or root.get("definitions") or {}).get(reference.rpartition("/")[2], {})
+    return schema
+
+
 def _forms(schema: Any) -> list[dict[str, Any]]:
     if not isinstance(schema, dict):
         return [{}]

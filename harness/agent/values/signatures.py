@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import msgspec
 
 from perdure.agent.values import constraints, made_up
+from perdure.agent.values.leniency import in_one_spelling
 from perdure.agent.values.schemas import schema_of
 from perdure.core import values
 from perdure.core.errors import InvalidValue
@@ -51,6 +52,9 @@ class Signature:
                 if self.varies:
                     decoded = _steady(decoded, self._as_json(arguments), given)
                 given = self._less_made_up(decoded, given)
+        else:
+            with contextlib.suppress(Exception):  # The schema is another program's, and may be malformed.
+                given = in_one_spelling(given, self.parameters, self.parameters)
         known = self.parameters.get("properties", {})
         defaults = {
             name: each["default"] for name, each in known.items() if isinstance(each, dict) and "default" in each

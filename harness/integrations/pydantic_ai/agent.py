@@ -115,9 +115,10 @@ class _Driver(Driver):
                 f"Agent {durability.name} has an ExternalToolset, whose results nobody could give to a durable run. "
                 "Make those tools functions, with requires_approval=True where a person decides."
             )
-        own = [toolset for toolset in agent.toolsets if isinstance(toolset, FunctionToolset)]
+        own = [leaf for leaf in leaves if isinstance(leaf, FunctionToolset)]
         schemas = {name: tool.function_schema.json_schema for each in own for name, tool in each.tools.items()}
-        if len(own) == len(agent.toolsets) and (strays := durability.replay.keys() - schemas):
+        all_known = all(isinstance(toolset, FunctionToolset) for toolset in agent.toolsets)
+        if all_known and (strays := durability.replay.keys() - schemas):
             raise ValueError(
                 f"PerdureDurability's replay names {', '.join(sorted(strays))}, which agent {durability.name} doesn't "
                 f"have. Its tools are: {', '.join(schemas) or 'none'}."
