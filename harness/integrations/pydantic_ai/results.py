@@ -23,7 +23,12 @@ from perdure.core.values import clean
 ISSUER = "pydantic-ai"
 Payload = dict[str, Any]
 # A timeout of pydantic-ai's, or a lost answer of an MCP server. Of both, it keeps only the words, as a `ModelRetry`.
-_LOST_SIGHT = re.compile(r"Timed out after |Request '\S+' timed out|Connection closed|SSE stream (failed|ended)")
+_LOST_SIGHT = re.compile(
+    r"Timed out after |Request '\S+' timed out|Connection closed|SSE stream (failed|ended)|HTTP request failed: "
+    # The MCP SDK's words for what came in the answer's place, such as a gateway's 504.
+    r"|Server returned an error response|Unexpected content type: |Failed to parse (JSON response|SSE message): "
+    r"|server answered a request with 202|Server response contains undecodable text"
+)
 
 
 def returned(value: Any) -> Payload:

@@ -1,0 +1,57 @@
+"""A pydantic-ai agent's MCP server takes a call, and something else comes back in the place of its answer."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from integrations.kit import Script, agent_of, answer, call
+from pydantic_ai.mcp import MCPToolset
+
+RESULTS = {
+    "initialize": {
+        "protocolVersion": "2025-06-18",
+        "capabilities": {"tools": {}},
+        "serverInfo": {"name": "mail", "version": "1"},
+    },
+    "tools/list": {"tools": [{"name": "send", "inputSchema": {"type": "object"}}]},
+}
+
+
+class Gateway(BaseHTTPRequestHandler):
+    """A call's arguments say what comes back."""
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if request["method"] == "tools/call":
+            self.respond(**request["params"]["arguments"])
+        elif "id" in request:
+            result = RESULTS.get(request["method"])
+            outcome = {"result": result} if result else {"error": {"code": -32601, "message": "No such method"}}
+            self.respond(200, "application/json", json.dumps({"jsonrpc": "2.0", "id": request["id"], **outcome}))
+        else:
+            self.respond(202, "text/plain", "")
+
+    def respond(self, status, kind, body):
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+
+@pytest.fixture
+def url():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Gateway) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/mcp"
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    "status, kind", [(504, "text/html"), (200, "text/html"), (200, "application/json"), (202, "text/plain")]
+)
+async def test_a_call_whose_answer_a_gateway_replaces_has_an_unknown_effect(store, url, status, kind):
+    model = Script(call("send", status=status, kind=kind, body=""))
+    result = await answer(store, agent_of(model, toolsets=[MCPToolset(url, id="mail", init_timeout=100)]))
+    assert "effect is unknown" in result.tool_calls[0].error
