@@ -12,6 +12,7 @@ from perdure.fleet.workflow import DRIVE, Parked
 from perdure.harness import Harness
 from perdure.storage.errors import StoreError, StoreLocked
 from perdure.storage.postgres import PostgresStorage
+from perdure.storage.postgres.lease import Contended
 from perdure.storage.urls import Address
 
 log = logging.getLogger("perdure")
@@ -54,6 +55,9 @@ class Driver:
     async def _until_parked(self, address: Address) -> Parked:
         try:
             storage = await PostgresStorage.open(address)
+        except Contended:
+            # No writer may follow, and then nothing else would wake the store.
+            return Parked(epoch=0, due_in=_LINGER_SECONDS)
         except StoreLocked:
             # The holder's epoch stays unannounced, so the relay wakes the store when it lets go or falls silent.
             return Parked(epoch=0, due_in=None)

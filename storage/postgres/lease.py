@@ -28,6 +28,10 @@ UPDATE stores SET server_started = '-infinity' WHERE id = (SELECT store FROM fir
 """
 
 
+class Contended(StoreLocked):
+    """The store has no holder, but some statement had its row locked, and that need not have been a claim."""
+
+
 class Lease:
     def __init__(
         self, session: Session, seconds: float, epoch: int, in_doubt: int, on_lost: Callable[[StoreError], None]
@@ -59,7 +63,7 @@ class Lease:
             if epoch is not None:
                 return cls(session, seconds, epoch, in_doubt, on_lost)
             if time.monotonic() >= deadline:
-                raise StoreLocked(
+                raise (StoreLocked if holder else Contended)(
                     f"{session.name} is owned by {holder or 'a process that is starting'}. "
                     "Stop it, or use perdure.connect() to work beside it."
                 )

@@ -5,7 +5,10 @@ import asyncio
 import pytest
 
 from perdure import App, Context, Harness, task, tool
+from perdure.fleet.driver import Driver
 from perdure.fleet.parking import due_in, is_dormant
+from perdure.storage.stores import open_storage
+from perdure.storage.urls import Address
 from perdure.testing import VirtualClock, call
 from support import calling
 
@@ -66,3 +69,17 @@ async def test_work_that_has_not_started_is_due_now_and_stalled_work_is_looked_a
     async with Harness.open(store, App()) as harness:
         await harness.idle()
         assert (is_dormant(harness._core), due_in(harness._core)) == (True, 300)
+
+
+async def test_a_store_that_cant_be_claimed_is_tried_again_unless_a_holder_will_have_it_woken(postgres):
+    held, busy = f"{postgres.new_store()}&lease=3600", postgres.new_store()
+    holder = await open_storage(held)
+    await (await open_storage(busy)).close()
+    # As a relay does whose note of a wake-up waits for a slow disk.
+    relay = await open_storage(busy, read_only=True)
+    await relay.fetch("BEGIN")
+    await relay.fetch("UPDATE stores SET announced = epoch WHERE id = this_store()")
+    driver = Driver(Address.parse(postgres.database()), App(), grace=0)
+    left, postponed = await asyncio.gather(*(driver._until_parked(Address.parse(url)) for url in (held, busy)))
+    await asyncio.gather(holder.close(), relay.close())
+    assert (left.due_in, postponed.due_in) == (None, 1)
