@@ -110,7 +110,12 @@ class PostgresStorage(Storage):
         async for batch in batches:
             await self.write(batch)
         await before_commit()
-        await self.fetch("COMMIT")
+        # After a heartbeat has failed inside the transaction, COMMIT rolls it back and raises nothing.
+        if await self._session.run(lambda: self._session.connection.execute("COMMIT")) != "COMMIT":
+            raise StoreError(
+                f"Nothing was stored in {self.name}, since its lease couldn't be renewed. "
+                "See that its disk has room, and try again."
+            )
         # A heartbeat inside the transaction leaves it unsynced.
         await self.write(Batch(sync=True))
         return (await self.fetch("SELECT (SELECT count(*) FROM conversations), (SELECT count(*) FROM entries)"))[0]

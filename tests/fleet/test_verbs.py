@@ -8,7 +8,7 @@ import pytest
 from fleet.rig import cli
 from servers import SECRET
 
-from perdure import App, Harness, PerdureError, StoreError, StoreLocked, WriterLost, connect, tool
+from perdure import App, Harness, PerdureError, StoreError, StoreFull, StoreLocked, WriterLost, connect, tool
 from perdure.fleet.copying import copy_store
 from perdure.storage.postgres import PostgresStorage
 from perdure.storage.postgres.session import Session
@@ -154,6 +154,24 @@ async def test_a_copy_that_breaks_off_changes_neither_store_and_can_be_repeated(
     assert await connect(target).list() == []
     assert len(await connect(waiting).approvals()) == 2
     assert (await copy_store(waiting, target)).conversations == 2
+
+
+async def test_a_copy_whose_heartbeat_meets_a_full_disk_is_not_called_done(postgres, waiting, monkeypatch):
+    # With so long a lease, the only heartbeat is the one below.
+    target, fill = f"{postgres.new_store()}&lease=3600", PostgresStorage.fill
+
+    def fill_with_a_heartbeat(storage, batches, before_commit):
+        async def fail_unheard():
+            with pytest.raises(StoreFull):
+                await storage.fetch("DO 'BEGIN RAISE disk_full; END'")
+            await before_commit()
+
+        return fill(storage, batches, fail_unheard)
+
+    monkeypatch.setattr(PostgresStorage, "fill", fill_with_a_heartbeat)
+    with pytest.raises(StoreError, match="Nothing was stored"):
+        await copy_store(waiting, target)
+    assert await connect(target).list() == []
 
 
 async def test_a_copy_needs_a_stopped_source_and_a_new_target(postgres, waiting, tmp_path):
