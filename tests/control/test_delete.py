@@ -69,6 +69,23 @@ async def test_a_deleted_conversation_takes_no_schedule(store, mailer):
         assert await harness.tasks() == []
 
 
+@pytest.mark.parametrize("replace", [False, True])
+async def test_a_conversation_that_is_deleted_while_a_key_is_looked_up_takes_no_schedule(
+    store, mailer, replace, monkeypatch
+):
+    async with Harness.open(store, mailer) as harness:
+        chat, look_up = await harness.conversation("main"), harness._core.task_by_key
+
+        async def overtaken(*key):
+            await connect(harness).delete("main")
+            return await look_up(*key)
+
+        monkeypatch.setattr(harness._core, "task_by_key", overtaken)
+        with pytest.raises(NotFound, match="no conversation 'main'"):
+            await chat.schedule("0 9 * * *", "Wake me", key="daily", replace=replace)
+        assert await harness.tasks() == []
+
+
 async def test_unfinished_work_is_deleted_only_by_force(rig, outbox):
     await rig.say("main", "mail me")
     with pytest.raises(ConversationBusy, match="--force"):

@@ -190,7 +190,6 @@ class Conversation(Generic[Output]):
         With `when_busy="skip"`, no tick fires while the last one's work is unfinished. `replace` changes the schedule
         that has this `key`, or brings it back if it was aborted, and is safe at every start.
         """
-        await self._core.conversation(self.id)
         return await schedules.of_inputs(self._core, self.id, when, content, timezone, key, when_busy, replace)
 
     async def add_tools(self, source: ToolSource) -> None:

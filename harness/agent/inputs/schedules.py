@@ -98,6 +98,9 @@ async def _replace(core: Core, plan: Plan, conversation: str | None, key: str) -
         if old is not None and ((old.input == input and (is_live or has_fired)) or (is_spent and not is_live)):
             await core.flush(sync=True)
             return old.id
+        if conversation is not None and not is_live:
+            # Last, since a delete can come during any wait. A live schedule keeps it off.
+            await core.conversation(conversation)
         with core.host_commit() as commit:
             checkpoint = NULL
             if old is not None and old.input != NULL:

@@ -23,6 +23,9 @@ async def spawn_for_host(
                 )
             await core.flush(sync=True)
             return task.id
+        if conversation is not None:
+            # Last, since a delete can come during any wait.
+            await core.conversation(conversation)
         with core.host_commit() as commit:
             tie: Tie = "background" if background else "spawned"
             task = commit.create(kind, input, conversation=conversation, key=key, tie=tie)
