@@ -11,8 +11,9 @@ const UNCONFIRMED = "Not confirmed. Sending it again can't double it.";
 const box = byId("message");
 const draftKey = (id) => `perdure-draft:${location.pathname}:${id}`;
 
+const unconfirmed = (sent) => ({ ...sent, mayBeStored: true, fault: UNCONFIRMED });
 // Each is { conversation, content, request_id }, and then gets a `submission` or a `fault`.
-let outbox = JSON.parse(sessionStorage.getItem(OUTBOX) ?? "[]").map((sent) => ({ ...sent, fault: UNCONFIRMED }));
+let outbox = JSON.parse(sessionStorage.getItem(OUTBOX) ?? "[]").map(unconfirmed);
 // One at a time, so that they arrive in order.
 let sending = Promise.resolve();
 
@@ -43,7 +44,9 @@ function deliver(sent) {
       sent.submission = (await post(conversationPath(conversation, "messages"), { content, request_id })).submission_id;
     } catch (error) {
       // A server that fails, or a proxy that gives up on it, doesn't know whether the message is stored.
-      sent.fault = error.status ? `${error.status < 500 ? "Not sent." : UNCONFIRMED} ${error.message}` : UNCONFIRMED;
+      // Nor does the refusal of a later try say anything of that one.
+      sent.mayBeStored ||= !(error.status < 500);
+      sent.fault = error.status ? `${sent.mayBeStored ? UNCONFIRMED : "Not sent."} ${error.message}` : UNCONFIRMED;
     }
     setOutbox(outbox);
     drawNow();

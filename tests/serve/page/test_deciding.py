@@ -154,3 +154,7 @@ async def test_a_message_that_may_be_stored_is_not_said_to_be_unsent(page, api, 
     await page.route("**/messages", lambda route: route.fulfill(status=status, json={"error": "Too slow."}))
     await say(page, "hello")
     await expect(page.locator(".queued")).to_contain_text(re.compile(f"{said}.*Too slow"))
+    # That a later try is refused says nothing of the first.
+    await page.route("**/messages", lambda route: route.fulfill(status=429, json={"error": "Too many."}))
+    await click(button(page, "Send again"))
+    await expect(page.locator(".queued")).to_contain_text(re.compile(f"{said}.*Too many"))
