@@ -54,6 +54,8 @@ class Script:
         # What each call asks for, in one spelling, and those of these that the script may not ask for again.
         self._meanings: dict[int, bytes] = {}
         self._unknown: set[bytes] = set()
+        # The calls that were under way when one was cut off, and so may be too. True once that has been looked into.
+        self._suspects: dict[int, bool] = {}
 
     async def run(self, code: str, bounds: Bounds) -> ToolOutput:
         interpreter = Interpreter(code, bounds, await self._ctx.memo("seed", lambda: secrets.randbits(63)))
@@ -136,12 +138,22 @@ class Script:
             if self._meanings[number] in self._unknown:
                 self._results[number] = _not_run(name, "the same call may have had its effect already. Check first.")
             else:
+                await self._clear_suspects()
                 handle = await self._ctx.start(tool or name, call.arguments, key=f"call-{number}")
         except _NOT_JSON as problem:
             self._results[number] = _not_run(name, str(problem))
         except KeyConflict:
             raise ScriptFailed(_DIVERGED) from None
         self._calls[number], self._open[number] = call, handle
+
+    async def _clear_suspects(self) -> None:
+        """A `gather` raises at its first error, and a fallback mustn't get ahead of the news of the other calls."""
+        for number, is_cleared in self._suspects.items():
+            if not is_cleared and (handle := self._open.get(number)):
+                await self._result(number)
+                if handle._was_cut_off:
+                    handle._guard_repeats()
+                self._suspects[number] = True
 
     async def _answer(self, number: int) -> Any:
         """The value or the exception that the script gets for a call."""
@@ -152,8 +164,10 @@ class Script:
         if result.effect == "unknown" or (result.is_error and result.effect == "happened"):
             self._unknown.add(self._meanings[number])
             if handle and handle._was_cut_off:
-                # A fallback could reach the same effect through another tool.
-                handle._guard_repeats()
+                if not self._suspects.get(number):
+                    # A fallback could reach the same effect through another tool.
+                    handle._guard_repeats()
+                    self._suspects = dict.fromkeys(self._open, False) | self._suspects
                 # A retry loop around several calls would answer this accident by making all of them again.
                 self._unknown |= {
                     meaning

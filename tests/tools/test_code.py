@@ -511,3 +511,35 @@ async def test_a_script_that_falls_back_on_another_tool_needs_approval_to_repeat
         await harness.idle()
         waiting = [(approval.tool, approval.reason) for approval in await harness.approvals()]
     assert (sent, waiting) == (["cut", "other"] + ["cut"] * (not guarded), [("send", "repeat")] * guarded)
+
+
+async def test_a_fallback_after_a_gather_repeats_no_call_that_the_script_has_yet_to_hear_of(store):
+    sent, stop = [], Stop()
+
+    async def look(ctx: Context, to: str) -> None:
+        if to == "slow":
+            await ctx.sleep(60)
+
+    @tool(reconcile=look)
+    async def send(to: str) -> None:
+        sent.append(to)
+        if len(sent) <= 2:
+            await (stop() if len(sent) == 2 else asyncio.Future())
+
+    @tool(replay="safe", needs=[send])
+    async def send_all(ctx: Context, people: list[str]) -> None:
+        await asyncio.gather(*(ctx.call(send.bind(person), key=person) for person in people))
+
+    code = """
+import asyncio
+try:
+    await asyncio.gather(send(to="quick"), send(to="slow"))
+except RuntimeError:
+    await send_all(people=["quick", "slow"])
+"""
+    agent = calling(call("run_code", {"code": code}), tools=[code_tool([send, send_all])])
+    await crash_at(stop, store, agent)
+    async with Harness.open(store, agent, clock=VirtualClock()) as harness:
+        await harness.idle()
+        waiting = [approval.reason for approval in await harness.approvals()]
+    assert (sorted(sent), waiting) == (["quick", "slow"], ["repeat"] * 2)
