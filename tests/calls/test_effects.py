@@ -9,6 +9,7 @@ from uuid import UUID, uuid4
 
 import pytest
 from calls.kit import Stop, begin, calls_of, codes, crash, finish, opened, run
+from msgspec import Struct
 from pydantic import BaseModel, Field
 
 from perdure import Agent, App, Context, Diagnostic, Rewrite, Tool, ToolOutput, Usage, before_tool, task, tool
@@ -54,6 +55,42 @@ async def waits_for(store, app):
 )
 async def test_repeat_is_recognised_however_it_is_spelled(store, first, second, same):
     agent = in_turns(*(call("transfer", {"amount": 5} | each) for each in (first, second)), tools=[transfer])
+    assert await waits_for(store, agent) == ["repeat"] * same
+
+
+class Price(BaseModel):
+    amount: Decimal
+
+
+class Line(Struct):
+    prices: list[Price]
+    discount: Decimal = Decimal(0)
+
+
+@tool
+def invoice(
+    line: Line | None = None,
+    coins: frozenset[Decimal] = frozenset(),
+    fee: Decimal = Decimal("2.50"),
+    tip: Decimal = Field(default=Decimal("1.00")),  # noqa: B008
+):
+    return LOST
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "same"),
+    [
+        ({"line": {"prices": [{"amount": "10.00"}]}}, {"line": {"prices": [{"amount": 10}]}}, True),
+        ({"line": {"prices": [{"amount": "10.00"}]}}, {"line": {"prices": [{"amount": 100}]}}, False),
+        ({"line": {"prices": [], "discount": "1.50"}}, {"line": {"prices": [], "discount": 1.5}}, True),
+        ({"coins": ["0.50", 1]}, {"coins": ["1.0", 0.5]}, True),
+        ({}, {"fee": "2.50"}, True),
+        ({}, {"tip": 1}, True),
+        ({}, {"fee": "2.51"}, False),
+    ],
+)
+async def test_repeat_is_recognised_however_a_decimal_is_written(store, first, second, same):
+    agent = in_turns(call("invoice", first), call("invoice", second), tools=[invoice])
     assert await waits_for(store, agent) == ["repeat"] * same
 
 

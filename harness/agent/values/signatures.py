@@ -46,25 +46,32 @@ class Signature:
         given = values.decode(arguments)
         if not isinstance(given, dict):
             return given
+        known = self.parameters.get("properties", {})
+        defaults = {
+            name: each["default"] for name, each in known.items() if isinstance(each, dict) and "default" in each
+        }
+        # A default counts in its schema's spelling, and in the one that it has once it is decoded.
+        written, respelled = given, defaults
         if self.names:
             with contextlib.suppress(Exception):  # They may not have been repaired yet.
                 decoded = self._as_json(arguments)
                 if self.varies:
                     decoded = _steady(decoded, self._as_json(arguments), given)
                 given = self._less_made_up(decoded, given)
+                if spelled_out := {name: defaults[name] for name in written.keys() & defaults.keys()}:
+                    respelled = self._as_json(msgspec.Raw(msgspec.json.encode(written | spelled_out)))
         else:
             with contextlib.suppress(Exception):  # The schema is another program's, and may be malformed.
                 given = in_one_spelling(given, self.parameters, self.parameters)
-        known = self.parameters.get("properties", {})
-        defaults = {
-            name: each["default"] for name, each in known.items() if isinstance(each, dict) and "default" in each
-        }
         return {
-            name: _plainly(value) for name, value in given.items() if name not in defaults or defaults[name] != value
+            name: _plainly(value)
+            for name, value in given.items()
+            if name not in defaults or (name in written and value not in (defaults[name], respelled.get(name, ...)))
         }
 
     def _as_json(self, arguments: msgspec.Raw) -> Any:
-        return values.decode(values.encode(_plainly(self.decode(arguments)), Limits(), canonical=True))
+        decoded = _plainly(self.decode(arguments))
+        return _with_plain_decimals(decoded, values.decode(values.encode(decoded, Limits(), canonical=True)))
 
     def _less_made_up(self, decoded: Any, given: Any) -> Any:
         """Without what default factories added, such as an id or the time, by which no call would equal its repeat."""
@@ -119,9 +126,21 @@ def _plainly(value: Any) -> Any:
         return {key: _plainly(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plainly(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return {item.normalize() if isinstance(item, Decimal) else item for item in value}
     if isinstance(value, Decimal):
         return value.normalize()
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _with_plain_decimals(value: Any, written: Any) -> Any:
+    """A value's JSON with 1.5 for 1.50, also inside the objects that write their own."""
+    if isinstance(written, dict):
+        parts = values.written_fields(value, written)
+        return written | {name: _with_plain_decimals(part, written[name]) for name, part in parts}
+    if isinstance(written, list) and isinstance(value, list | tuple) and len(value) == len(written):
+        return list(map(_with_plain_decimals, value, written))
+    return str(value.normalize()) if isinstance(value, Decimal) and isinstance(written, str) else written
 
 
 def type_hints(function: Callable[..., Any]) -> dict[str, Any]:
