@@ -23,7 +23,7 @@ from perdure.serve.feed import Feed
 from perdure.serve.overview import overview_of
 from perdure.serve.streaming import EventResponse, Streams
 from perdure.serve.timeline import timeline_of
-from perdure.serve.waiting import matters
+from perdure.serve.waiting import interruption_of, matters
 from perdure.serve.wire import json, parse_body, parse_query
 from perdure.storage import holds
 from perdure.storage.records import Status
@@ -112,6 +112,7 @@ class _AnswerBody(_Shape, frozen=True):
 class _Resolution(_Shape, frozen=True):
     verdict: Literal["happened", "did_not_happen", "unknown"]
     result: Any = None
+    matter_id: Name | None = None
 
 
 class _SignalBody(_Shape, frozen=True):
@@ -307,6 +308,12 @@ class Api:
 
     async def resolve(self, request: Request) -> Response:
         given = await parse_body(request, _Resolution)
+        if given.matter_id is not None:
+            # A call that was cut off again needs a verdict of its own, or one that is sent twice would run it twice.
+            async with self._link.reading() as storage:
+                task = await storage.task(_id(request))
+            if task is not None and interruption_of(task) != given.matter_id:
+                return _decided(request, False)
         verdicts: dict[str, Happened | DidNotHappen] = {
             "happened": Happened(given.result),
             "did_not_happen": DidNotHappen(),

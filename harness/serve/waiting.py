@@ -5,8 +5,8 @@ from typing import Any
 from msgspec import Struct
 
 from perdure.agent.inputs import notices
-from perdure.agent.records.approvals import RESERVED_PREFIX, approval_of, signal_of
-from perdure.agent.records.calls import state_of
+from perdure.agent.records.approvals import RESERVED_PREFIX, approval_of, resolution_signal, signal_of
+from perdure.agent.records.calls import CallState, is_readable, state_of
 from perdure.control import status
 from perdure.core.tree import Tree
 from perdure.serve.overview import Heading, chain_of
@@ -51,7 +51,7 @@ async def matters(storage: Storage) -> list[Matter]:
                 chains[task.conversation] = await chain_of(storage, task.conversation)
             callers = [span_of(owner) for owner in tree.ancestors(task) if owner.lane is None]
             matter = Matter(
-                id=f"{task.id}/{signal or reason}",
+                id=_matter_id(task, signal or reason),
                 reason=reason,
                 task_id=task.id,
                 name=cause.tool or span_of(task).name,
@@ -65,6 +65,16 @@ async def matters(storage: Storage) -> list[Matter]:
             )
             found.append(matter)
     return sorted(found, key=lambda matter: matter.since)
+
+
+def interruption_of(task: Task) -> str | None:
+    """The id of a held call's matter. None for any other task."""
+    state = state_of(task) if is_readable(task) and task.outcome is None else CallState()
+    return _matter_id(task, resolution_signal(state)) if state.phase == "held" else None
+
+
+def _matter_id(task: Task, need: str) -> str:
+    return f"{task.id}/{need}"
 
 
 def _needs(task: Task, cause: str) -> list[tuple[str, str | None]]:

@@ -8,9 +8,10 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 import perdure.serve
-from perdure import Agent, App, Harness
+from perdure import Agent, App, Harness, testing, tool
 from perdure.serve import create_app
 from perdure.testing import ScriptedModel
+from support import calling
 
 
 async def test_the_public_names_and_routes_are_these(harness):
@@ -157,6 +158,37 @@ async def test_a_client_that_leaves_stops_nothing_and_resumes_where_it_was(eithe
         await api.send_message("three")
         await events.until("run_end")
     assert events.texts() == ["The first half, and the second.", "three", "You said: three"]
+
+
+async def test_a_verdict_that_names_an_earlier_interruption_runs_nothing(serve, tmp_path):
+    payments = asyncio.Queue()
+
+    @tool(on_interrupt="hold")
+    async def pay() -> None:
+        payments.put_nowait("paid")
+        await asyncio.Future()
+
+    async def cut_off_payment():
+        async with Harness.open(store, payer, grace=0):
+            await payments.get()
+        async with Harness.open(store, payer) as harness:
+            await harness.idle()
+        [matter] = (await api.read("waiting"))["matters"]
+        return matter
+
+    async def say_it_did_not_happen(matter):
+        body = {"verdict": "did_not_happen", "matter_id": matter["id"]}
+        return (await api.post(f"api/tasks/{matter['task_id']}/resolve", json=body)).status_code
+
+    store, payer = tmp_path / "payer.db", calling(testing.call("pay"), tools=[pay])
+    api = await serve(create_app(store, token=TOKEN))
+    await api.send_message("pay")
+    first = await cut_off_payment()
+    assert await say_it_did_not_happen(first) == 200
+    second = await cut_off_payment()
+    assert await say_it_did_not_happen(first) == 409
+    assert await say_it_did_not_happen(first | {"task_id": "t99"}) == 404
+    assert await say_it_did_not_happen(second) == 200
 
 
 async def test_with_no_writer_verbs_are_stored_and_the_stream_follows_the_next_one(serve, tmp_path):

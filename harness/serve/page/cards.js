@@ -167,8 +167,10 @@ function question(card) {
 }
 
 function verdict(card) {
+  const about = { matter_id: card.matter.id };
   const happened = ({ words }) =>
     card.send("Recorded: it happened", "resolve", {
+      ...about,
       verdict: "happened",
       result: words.value.trim() ? jsonOrText(words.value) : null,
     });
@@ -177,9 +179,10 @@ function verdict(card) {
     element(
       "div.actions",
       verb(card, "It didn't: run it", "", "Recorded: it didn't happen, so it runs", "resolve", {
+        ...about,
         verdict: "did_not_happen",
       }),
-      verb(card, "I can't tell", "", "Recorded: its effect is unknown", "resolve", { verdict: "unknown" }),
+      verb(card, "I can't tell", "", "Recorded: its effect is unknown", "resolve", { ...about, verdict: "unknown" }),
     ),
   ];
 }

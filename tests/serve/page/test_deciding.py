@@ -121,7 +121,9 @@ async def test_verdicts_deliveries_and_held_work_are_settled(page, serve, tmp_pa
     async with Harness.open(original, delivering, grace=0):
         await expect(page.locator("#count")).to_have_text("3")
         await expect(page.locator("#notice")).to_be_hidden()
-        await click(button(card(page, "in first"), "It happened"))
+        async with page.expect_request("**/resolve") as sent:
+            await click(button(card(page, "in first"), "It happened"))
+        assert (await sent.value).post_data_json["matter_id"]
         await card(page, "in second").get_by_role("textbox").fill("Receipt 17")
         await page.keyboard.press("Tab")
         await page.keyboard.press("Enter")
