@@ -70,8 +70,10 @@ async def _survey(core: Core, root: str) -> tuple[list[str], dict[str, StoredCon
     records = await removal.conversations(core.storage)
     if root not in records:
         raise NotFound(f"There is no conversation {root!r}. `perdure list` shows those that there are.")
-    if (owner := core.tree.tasks.get(records[root].owner or "")) is not None:
-        raise ConversationBusy(f"Conversation {root!r} is in use by task {owner.id}. Abort that, or wait for it.")
+    # A named subagent's owner is only its latest caller, and an earlier one may still wait for its run.
+    for caller in (records[root].owner, *(run.owner for run in core.tree.lane(root))):
+        if (owner := core.tree.tasks.get(caller or "")) is not None:
+            raise ConversationBusy(f"Conversation {root!r} is in use by task {owner.id}. Abort that, or wait for it.")
     owned: dict[str | None, list[str]] = {}
     for id, record in records.items():
         # Not by its owner, which may have been pruned.

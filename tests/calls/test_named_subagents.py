@@ -2,9 +2,10 @@
 
 import asyncio
 
+import pytest
 from calls.kit import opened
 
-from perdure import Agent, Context, connect, tool
+from perdure import Agent, Context, ConversationBusy, connect, tool
 from perdure.testing import Scenario, ScriptedModel, call, explore_crashes
 from support import ask, calling, tool_messages
 
@@ -50,3 +51,20 @@ async def test_one_key_that_is_asked_for_twice_at_once_is_one_run(store):
     async with opened(store, calling(call("twice"), tools=[twice])) as harness:
         await ask(harness)
         assert (await counts(harness), len(await harness.tasks(kind="perdure.run"))) == ([1], 2)
+
+
+async def test_a_named_subagent_is_not_deleted_from_under_an_earlier_caller(store):
+    @tool(approval=True)
+    async def mail() -> None: ...
+
+    mailer = calling(call("mail"), tools=[mail], name="mailer")
+
+    @tool(replay="safe", needs=[mailer])
+    async def delegate(ctx: Context, wait: bool) -> None:
+        await (ctx.subagent if wait else ctx.start_subagent)(mailer, "Mail.", name="a")
+
+    agent = calling(call("delegate", {"wait": True}), call("delegate", {"wait": False}), tools=[delegate])
+    async with opened(store, agent) as harness:
+        (approval,) = (await ask(harness)).approvals
+    with pytest.raises(ConversationBusy, match="in use by task t2"):
+        await connect(store).delete(approval.conversation_id, force=True)
