@@ -4,7 +4,7 @@ from contextlib import suppress
 import pytest
 from runs.kit import Gate, Recording, crash, echo, events_until, texts, turns
 
-from perdure import Agent, Harness, Usage, before_tool, tool
+from perdure import Agent, Harness, Limits, Usage, before_tool, tool
 from perdure.models import ModelError
 from perdure.testing import ScriptedModel, call, reply
 from support import ask
@@ -219,12 +219,17 @@ async def test_text_of_a_request_that_a_loop_cancels_is_dropped_before_the_next(
         assert ((await ask(harness)).text, shown) == ("done", ["done"])
 
 
-async def test_a_turn_that_failed_fails_again_on_a_rerun_and_takes_no_later_turns_reply(store):
-    gate, sent = Gate(), []
+@pytest.mark.parametrize("fault", ["model", "instructions"])
+async def test_a_turn_that_failed_fails_again_on_a_rerun_and_takes_no_later_turns_reply(store, fault):
+    gate, sent, items = Gate(), [], []
 
     @tool
     async def send(text: str) -> None:
         sent.append(text)
+
+    def instructions(conversation):
+        if fault == "instructions" and items[-1] == "a":
+            raise ConnectionError("down")
 
     def drafting(request):
         if request.messages[-1].text == "a":
@@ -234,17 +239,18 @@ async def test_a_turn_that_failed_fails_again_on_a_rerun_and_takes_no_later_turn
     async def batch(loop):
         errors = []
         for item in "aab":
+            items.append(item)
             await loop.say(item)
             try:
                 text = (await loop.turn()).reply.text
             except Exception as error:
-                errors.append(str(error))
+                errors.append(str(error).split()[-1])
             else:
                 await loop.call("send", {"text": text})
         await gate.tool()
         return " ".join(errors)
 
-    agent = Agent(ScriptedModel(drafting), tools=[send], loop=batch)
+    agent = Agent(ScriptedModel(drafting), instructions=instructions, tools=[send], loop=batch)
     async with Harness.open(store, agent) as harness:
         submission = await (await harness.conversation("main")).submit("go")
         await gate.entered.wait()
@@ -252,6 +258,48 @@ async def test_a_turn_that_failed_fails_again_on_a_rerun_and_takes_no_later_turn
     async with Harness.open(store, agent) as harness:
         result = await (await harness.submission(submission.id)).wait()
     assert (sent, result.text) == (["draft"], "down down")
+
+
+@pytest.mark.parametrize("again", [True, False], ids=["cancelled again", "left to time out"])
+@pytest.mark.parametrize("stuck", ["request", "call"])
+async def test_a_turn_that_was_given_up_gives_a_rerun_no_reply(store, stuck, again):
+    gate, slow, applied, errors = Gate(), Gate(), [], []
+
+    class SlowAtFirst:
+        name = "m"
+
+        async def respond(self, request, stream):
+            if not slow.entered.is_set():
+                if stuck == "call":
+                    return reply(call("hold"))
+                await slow.tool()
+            return reply("draft")
+
+    async def batch(loop):
+        for item in "ab":
+            turn = asyncio.create_task(loop.turn())
+            if item == "a" and (again or not gate.entered.is_set()):
+                await asyncio.sleep(0)
+                await slow.entered.wait()
+                turn.cancel()
+            await asyncio.wait([turn])
+            slow.open.set()
+            if turn.cancelled() or turn.exception():
+                errors.append(asyncio.CancelledError if turn.cancelled() else type(turn.exception()))
+            else:
+                await loop.transaction(lambda tx, item=item: applied.append(item))
+        await gate.tool()
+        return "done"
+
+    agent = Agent(SlowAtFirst(), tools=[slow.tool], loop=batch)
+    async with Harness.open(store, agent) as harness:
+        submission = await (await harness.conversation("main")).submit("go")
+        await gate.entered.wait()
+        crash(harness)
+    gate.open.set()
+    async with Harness.open(store, agent, limits=Limits(cancel_seconds=60 if again else 0.01)) as harness:
+        result = await (await harness.submission(submission.id)).wait()
+    assert (result.text, applied, errors[1:]) == ("done", ["b"], [asyncio.CancelledError if again else TimeoutError])
 
 
 @pytest.mark.parametrize("seconds", [None, 0], ids=["failed", "given up"])

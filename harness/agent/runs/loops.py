@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from itertools import count
 from typing import Any, TypeVar, cast
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from perdure.agent.definitions.loop import Loop, Turn
@@ -29,15 +30,28 @@ from perdure.agent.values.results import Content, blocks
 from perdure.agent.values.transcript import Prefix, Transcript
 from perdure.core import values
 from perdure.core.documents import Document
-from perdure.core.errors import InvalidValue, KeyConflict, LimitExceeded
+from perdure.core.errors import InvalidValue, KeyConflict, LimitExceeded, describe
 from perdure.core.steps import KeyUse, Steps, check_same
 from perdure.core.transactions import Transaction
 from perdure.storage.records import NULL, encode_record
 
 T = TypeVar("T")
 
-# Starts the names of the steps of a custom loop's turns that failed.
-_FAILED = "failed/:"
+# Starts the names of the steps that hold a `_Failure`.
+_FAILED = "failure/:"
+# A longer timeout isn't waited out again, or frequent restarts could keep a loop from ever getting past it.
+_REWAIT_SECONDS = 60.0
+
+
+class _Failure(Struct, frozen=True):
+    """How a custom loop's turn or call ended, if the loop got no result of it."""
+
+    # The replies that it stored all the same, by their numbers in the run.
+    replies: list[int]
+    reason: str = "faulted"
+    error: str | None = None
+    # Set if the loop cancelled it, after so many seconds.
+    waited: float | None = None
 
 
 async def standard_loop(run: Run) -> RunEnd:
@@ -91,14 +105,18 @@ def _unanswered(run: Run, reply: AssistantMessage, reason: str, error: str) -> R
 
 
 class _RunLoop(Loop):
-    def __init__(self, run: Run, stored: deque[tuple[int, Turn]]) -> None:
+    def __init__(self, run: Run, stored: deque[Turn]) -> None:
         self._run = run
-        # What a rerun is given back: turns and failures, each with the number of replies before it.
-        self._stored = stored
-        self._failures = deque(_failures_of(run))
+        steps = run.job.steps
+        # What a rerun is given back: failures, and the turns that the loop got, each with its number in the run.
+        self._failures = {name: values.decode(steps[name], _Failure) for name in steps if name.startswith(_FAILED)}
+        missed = {number for failure in self._failures.values() for number in failure.replies}
+        self._stored = deque(
+            (n, turn) for n, turn in enumerate(stored) if n not in missed and inner_step(n) not in steps
+        )
         self._steps = Steps(run.job)
         # Numbered as they are asked for, so that one which is given up in the queue shifts none on a rerun.
-        self._said, self._transactions = count(1), count(1)
+        self._turns, self._said, self._transactions = count(1), count(1), count(1)
         self._last: Turn | None = None
         # What is asked for at the same time is done in the order of asking, which a rerun repeats.
         self._lock = asyncio.Lock()
@@ -116,10 +134,38 @@ class _RunLoop(Loop):
     def messages(self) -> Sequence[Message]:
         return Prefix(self._run.transcript.messages)
 
+    @asynccontextmanager
+    async def _taking_turn(self) -> AsyncIterator[None]:
+        """Around a turn or a call. One that gives no result gives a rerun none, which would take another path by it."""
+        run, job = self._run, self._run.job
+        lock, name = self._in_order(), f"{_FAILED}{next(self._turns)}"
+        if failure := self._failures.get(name):
+            if failure.waited is None:
+                raise RunStopped(failure.reason, failure.error)
+            # Only the loop knows how it cancels, so it gets the time to do that again.
+            seconds = failure.waited if failure.waited <= _REWAIT_SECONDS else 0
+            await asyncio.sleep(seconds + job.core.limits.cancel_seconds)
+            raise TimeoutError("Before the restart the loop gave up this turn or call, so it has no result now either.")
+        asked, first = job.core.loop.time(), None
+        try:
+            async with lock:
+                first = None if self._stored else run.tally.turns
+                yield
+        except (Exception, asyncio.CancelledError) as error:
+            replies = [] if first is None else list(range(first, run.tally.turns))
+            if isinstance(error, asyncio.CancelledError):
+                failure = _Failure(replies, waited=job.core.loop.time() - asked)
+            elif isinstance(error, RunStopped):
+                failure = _Failure(replies, error.reason, error.error)
+            elif first is not None:
+                failure = _Failure(replies, error=describe(error))
+            if failure and not job.interrupted:
+                with job.commit() as commit:
+                    commit.put_step(job.id, name, encode_record(failure))
+            raise
+
     async def turn(self) -> Turn:
-        async with self._in_order():
-            if self._failures and (not self._stored or self._failures[0][0] <= self._stored[0][0]):
-                raise RunStopped(*self._failures.popleft()[1:])
+        async with self._taking_turn():
             if self._stored and (following := self._stored[0][1].reply).model is None:
                 # Taking the loop's own call for this turn would leave that call to be made again.
                 raise KeyConflict(
@@ -129,25 +175,14 @@ class _RunLoop(Loop):
             if self._stored:
                 _, self._last = self._stored.popleft()
             else:
-                self._last = await self._new_turn()
+                reply, results = await self._run.turn()
+                self._last = Turn(detached(reply), results)
             return self._last
-
-    async def _new_turn(self) -> Turn:
-        run, job = self._run, self._run.job
-        try:
-            reply, results = await run.turn()
-        except RunStopped as stop:
-            # Or a rerun would give this turn the next one's reply, and the loop would act on one more.
-            with job.commit() as commit:
-                number = sum(name.startswith(_FAILED) for name in job.steps)
-                commit.put_step(job.id, f"{_FAILED}{number}", encode_record((run.tally.turns, stop.reason, stop.error)))
-            raise
-        return Turn(detached(reply), results)
 
     async def call(self, name: str, arguments: dict[str, Any] | None = None) -> ToolMessage:
         run = self._run
         reply = normalised(AssistantMessage((ToolCall("", name, arguments or {}),)), None, run.job.core.limits)
-        async with self._in_order():
+        async with self._taking_turn():
             if not self._stored:
                 run.check_limits()
                 return (await run.record(reply))[0]
@@ -177,14 +212,6 @@ class _RunLoop(Loop):
         await self.transaction(lambda tx: save_artifacts(tx, self._run.conversation_id, saved))
 
 
-def _failures_of(run: Run) -> Iterator[tuple[int, str, str | None]]:
-    """The turns that failed, in order: the number of replies before each, its reason and its error."""
-    for number in count():
-        if (body := run.job.steps.get(f"{_FAILED}{number}")) is None:
-            return
-        yield values.decode(body, tuple[int, str, str | None])
-
-
 def _use_of(reply: AssistantMessage) -> KeyUse:
     arguments = b", ".join(msgspec.json.encode(call.arguments, order="sorted") for call in reply.tool_calls)
     return KeyUse(", ".join(call.name for call in reply.tool_calls), Raw(arguments))
@@ -193,8 +220,7 @@ def _use_of(reply: AssistantMessage) -> KeyUse:
 async def custom_loop(run: Run) -> RunEnd:
     agent, limits = run.scope.agent, run.job.core.limits
     assert agent.loop is not None
-    stored = enumerate(await stored_turns(run))
-    loop = _RunLoop(run, deque(each for each in stored if inner_step(each[0]) not in run.job.steps))
+    loop = _RunLoop(run, await stored_turns(run))
     answer = await agent.loop(loop)
     if answer is None:
         answer = loop._last.reply.text if loop._last else ""
