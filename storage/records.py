@@ -76,6 +76,8 @@ class Task(Struct, frozen=True, omit_defaults=True, gc=False):
     stall: str | None = None
     # When it began to wait or stalled, or ended if it doesn't end with an owner.
     since: float | None = None
+    # Opens that reran it for an eager wait, since it last made progress or the store was last closed.
+    reruns: int = 0
 
 
 class StoredConversation(Struct, frozen=True, omit_defaults=True, gc=False):

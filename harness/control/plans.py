@@ -52,7 +52,7 @@ class Step(Struct, frozen=True, kw_only=True):
 async def plan(runtime: Runtime) -> list[Step]:
     """What would become of each live task of a runtime that has not been resumed. It writes nothing."""
     core = runtime.core
-    recovered = {task.id: task for task in states.recover(core.tree, core.scheduler.replays)}
+    recovered = {task.id: task for task in states.recover(core.tree, core.scheduler.replays, core.limits.restarts)}
     steps = []
     for stored in list(core.tree.tasks.values()):
         call = state_of(stored) if is_readable(stored) else None

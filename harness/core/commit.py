@@ -138,7 +138,7 @@ class Commit:
 
     def progress(self, task: Task) -> None:
         """Note that a task has moved on, so that earlier crashes no longer count against it."""
-        if task.restarts:
+        if task.restarts or task.reruns:
             self.put(states.progressed(task))
 
     def conclude(self, task: Task, outcome: Outcome) -> None:

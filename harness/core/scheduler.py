@@ -10,6 +10,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from perdure.core import kinds, offspring, states
 from perdure.core.clock import Alarms, resolve
 from perdure.core.errors import CannotMigrate, describe
@@ -61,7 +63,7 @@ class Scheduler:
         if self.running:
             return
         self.running = True
-        changes = {task.id: task for task in states.recover(core.tree, self.replays)}
+        changes = {task.id: task for task in states.recover(core.tree, self.replays, core.limits.restarts)}
         deadlines = []
         ready = []
         for task in core.tree.tasks.values():
@@ -77,6 +79,14 @@ class Scheduler:
             recovered = changes.get(task.id, task)
             if not reason and (resumed := core.kinds[task.kind].resumed(recovered)) is not recovered:
                 changes[task.id] = resumed
+            if recovered.wait is not None and recovered.wait.eager and not recovered.marked:
+                log.warning(
+                    "Task %s (%s) met a crash on each of its last %d reruns. It still waits, but what it had started "
+                    "beside the wait won't run again until that ends, or the store is closed and opened.",
+                    task.id,
+                    task.kind,
+                    task.reruns,
+                )
             if task.wait is None or task.marked:
                 ready.append(task.id)
             elif task.wait.deadline is not None:
@@ -328,13 +338,8 @@ class Scheduler:
             for stubborn in filter(None, (job.runner, job.body)):
                 job.leave_behind(stubborn)
         if was_running and core.failure is None:
-            cut_short = [
-                task
-                for task in core.tree.tasks.values()
-                if task.status in ("running", "pending") or states.is_busy_beside(task)
-            ]
-            left = [(task, self._suspended(task)) for task in cut_short]
-            if changed := [after for before, after in left if after != before]:
+            left = [(task, self._suspended(task)) for task in core.tree.tasks.values()]
+            if changed := [after for before, after in left if after is not before and after != before]:
                 with core.commit(sync=True) as commit:
                     commit.put_all(changed)
 
@@ -343,6 +348,10 @@ class Scheduler:
         return task is None or job.revoked or self.replays(task)
 
     def _suspended(self, task: Task) -> Task:
+        if task.reruns:
+            task = replace(task, reruns=0)
+        if task.status not in ("running", "pending") and not states.is_busy_beside(task):
+            return task
         kind = self._core.kinds.get(task.kind)
         return states.requeue(kind.suspended(task) if kind else task)
 

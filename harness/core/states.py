@@ -65,7 +65,7 @@ def stall(task: Task, reason: str, now: float) -> Task:
 
 
 def progressed(task: Task) -> Task:
-    return replace(task, restarts=0)
+    return replace(task, restarts=0, reruns=0) if task.restarts or task.reruns else task
 
 
 def mark(roots: Iterable[Task], tree: Tree) -> list[Task]:
@@ -106,7 +106,7 @@ def child_ended(owner: Task) -> Task:
     """A child's end is progress for its owner, and wakes one that waits for children."""
     if owner.wait is not None and owner.wait.children:
         owner = requeue(owner)
-    return progressed(owner) if owner.restarts else owner
+    return progressed(owner)
 
 
 def signalled(task: Task, key: str) -> Task:
@@ -127,11 +127,14 @@ def phase(task: Task, tree: Tree, now: float) -> Phase | None:
     return None
 
 
-def recover(tree: Tree, replays: Callable[[Task], bool]) -> list[Task]:
+def recover(tree: Tree, replays: Callable[[Task], bool], restart_limit: int) -> list[Task]:
     """The changes that a new writer makes before anything runs.
 
     Work that was running has been cut off by a crash, which is counted. A task that can't be replayed has no
     use for its wait or for the work below it, and goes on only to report that it was interrupted.
+
+    What runs beside an eager wait may be idle, or may be what kills the process. So if its reruns keep meeting
+    a crash, the task is not given up, but stays dormant until its wait ends or the store has been closed.
     """
     changed: dict[str, Task] = {}
     unwanted: list[Task] = []
@@ -144,8 +147,10 @@ def recover(tree: Tree, replays: Callable[[Task], bool]) -> list[Task]:
             unwanted += tree.children(task.id)
         if task.status == "running" or is_busy_beside(task):
             changed[task.id] = _move(task, "pending", restarts=task.restarts + 1)
-        elif task.status == "stalled" or (task.wait is not None and (interrupted or task.wait.eager)):
+        elif task.status == "stalled" or (task.wait is not None and interrupted):
             changed[task.id] = requeue(task)
+        elif task.wait is not None and task.wait.eager and task.reruns < restart_limit:
+            changed[task.id] = replace(requeue(task), reruns=task.reruns + 1)
     for task in mark(unwanted, tree):
         changed[task.id] = replace(changed.get(task.id, task), marked="aborted")
     return list(changed.values())

@@ -137,3 +137,35 @@ async def test_work_that_was_started_beside_a_wait_goes_on_after_a_restart(store
         assert sent == ["question"]
         # Once that work has ended, the task can stay dormant again.
         assert not harness._core.tree.tasks[handle.id].wait.eager
+
+
+@pytest.mark.parametrize("progresses", [False, True])
+async def test_a_wait_whose_reruns_keep_meeting_a_crash_is_left_dormant_and_not_given_up(store, progresses):
+    lives = []
+
+    async def help(ctx):
+        if progresses:
+            await ctx.memo(f"life-{len(lives)}", lambda: None)
+        await asyncio.Event().wait()
+
+    @task("ask")
+    async def ask(ctx: Context, _: None) -> str:
+        lives.append(life)
+        helper = asyncio.create_task(help(ctx))
+        try:
+            return await ctx.wait_signal("answer", type=str)
+        finally:
+            helper.cancel()
+
+    app, clock = App(tasks=[ask]), VirtualClock(autojump=False)
+    for life in range(9):
+        async with opened(store, app, clock=clock, limits=Limits(restarts=2)) as harness:
+            handle = await harness.spawn(ask, None, key="k")
+            await clock.settle()
+            if life == 8:
+                await harness.signal(handle.id, "answer", "yes")
+                assert await handle.wait() == "yes"
+            elif life != 4:
+                await crash(harness)
+    # The close in life 4 gives it new tries, and in the last the signal wakes it.
+    assert lives == (list(range(9)) if progresses else [0, 1, 2, 5, 6, 8])

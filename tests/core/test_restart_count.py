@@ -47,14 +47,14 @@ def test_cleanup_of_a_task_that_is_given_up_counts_from_nothing():
 )
 def test_recovery_counts_one_crash_against_work_that_was_going_on(found, replays, becomes):
     ending = record("t1", "completing", outcome=Outcome("completed"))
-    changed = states.recover(Tree([ending, record("t2", restarts=2, **found)]), lambda _: replays)
+    changed = states.recover(Tree([ending, record("t2", restarts=2, **found)]), lambda _: replays, 5)
     assert [(each.status, each.restarts) for each in changed] == ([becomes] if becomes else [])
 
 
 @pytest.mark.parametrize("replays", [True, False])
 def test_recovery_aborts_the_work_below_a_task_only_if_that_cannot_run_again(replays):
     tree = Tree([record("t1"), record("t2", owner="t1")])
-    _, child = states.recover(tree, lambda _: replays)
+    _, child = states.recover(tree, lambda _: replays, 5)
     assert (child.restarts, child.marked) == (1, None if replays else "aborted")
 
 

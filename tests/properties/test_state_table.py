@@ -114,7 +114,7 @@ class World:
     def crash(self, a=0, b=0):
         before = self.live()
         self.tree = Tree(before)
-        self.put(*states.recover(self.tree, lambda task: task.kind == "safe"))
+        self.put(*states.recover(self.tree, lambda task: task.kind == "safe", 5))
         for task in before:
             assert self.records[task.id].restarts == task.restarts + (task.status == "running")
             if task.kind == "unsafe" and not task.outcome:
