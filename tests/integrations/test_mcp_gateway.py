@@ -55,3 +55,10 @@ async def test_a_call_whose_answer_a_gateway_replaces_has_an_unknown_effect(stor
     model = Script(call("send", status=status, kind=kind, body=""))
     result = await answer(store, agent_of(model, toolsets=[MCPToolset(url, id="mail", init_timeout=100)]))
     assert "effect is unknown" in result.tool_calls[0].error
+
+
+async def test_so_it_has_if_the_toolset_raises_its_errors(store, url):
+    model = Script(call("send", status=504, kind="text/html", body=""))
+    toolset = MCPToolset(url, id="mail", init_timeout=100, tool_error_behavior="error")
+    result = await answer(store, agent_of(model, toolsets=[toolset]))
+    assert "effect is unknown" in result.tool_calls[0].error

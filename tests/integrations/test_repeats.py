@@ -126,6 +126,26 @@ async def test_a_tool_that_times_out_has_an_unknown_effect(store, replay, in_uni
         assert [approval.reason for approval in result.approvals] == ["repeat"]
 
 
+@pytest.mark.parametrize("raises", [True, False])
+async def test_a_tool_that_its_toolset_cancels_has_an_unknown_effect(store, raises):
+    outbox, entered = [], asyncio.Event()
+
+    class Impatient(WrapperToolset):
+        async def call_tool(self, *args):
+            work = asyncio.create_task(self.wrapped.call_tool(*args))
+            await entered.wait()
+            work.cancel()
+            await asyncio.wait([work])
+            if raises:
+                raise ai.ModelRetry("Too slow.")
+            return "Too slow."
+
+    model, toolset = Script(call("send"), call("send")), FunctionToolset([hanging(outbox, entered)], id="mail")
+    result = await answer(store, agent_of(model, toolsets=[Impatient(toolset)]))
+    assert ("effect is unknown" in model.told()[0][1], outbox) == (True, ["mail"])
+    assert [approval.reason for approval in result.approvals] == ["repeat"]
+
+
 DYING_SERVER = """
 import os
 from mcp.server.mcpserver import MCPServer

@@ -63,6 +63,10 @@ class Meeting:
         self.cancel_scope = anyio.CancelScope()
         self.outcome: asyncio.Future[ToolOutput | Exception] = asyncio.get_running_loop().create_future()
 
+    @property
+    def was_cut_off(self) -> bool:
+        return self.outcome.done() and self.outcome.result() is CUT_OFF
+
     def report(self, outcome: ToolOutput | Exception) -> None:
         """Only the first report counts."""
         if not self.outcome.done():

@@ -329,7 +329,14 @@ class Journal:
                 await asyncio.Future()
             if meeting.arguments != self._calls[call_id].arguments:
                 args = _validated(ctx, meeting.arguments)
-            value = await handler(args)
+            try:
+                value = await handler(args)
+            except Exception:
+                if not meeting.was_cut_off:
+                    raise
+            if meeting.was_cut_off:
+                # Whatever a toolset makes of having cancelled its tool, the model must hear that the effect is unknown.
+                return _unwrapped(await self._payload(call_id))
             if meeting.outcome.done():
                 return value
             # No unit has reported: the tool is of a toolset that pydantic-ai leaves alone, or a hook has answered.
@@ -380,9 +387,15 @@ class Journal:
         if (meeting := self._open_meeting(call_id)) is not None:
             try:
                 payload: Payload = await body()
+            except asyncio.CancelledError:
+                if self._replay_of(self._calls[call_id].name) != "safe":
+                    meeting.report(calls.CUT_OFF)
+                raise
             except Exception as error:
                 if isinstance(error, NoEffect) or (self._core.closing and comes_of_close(error)):
                     meeting.report(error)
+                elif unknown := self._unknown_effect(call_id, error):
+                    meeting.report(unknown)
                 else:
                     self._raised[call_id] = error
                     meeting.report(results.output_of_error(error, self._core.limits))

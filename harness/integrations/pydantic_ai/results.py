@@ -55,8 +55,10 @@ def output_of_error(error: Exception, limits: Limits, **record: Any) -> ToolOutp
 
 
 def lost_sight(refusal: Exception) -> ToolOutput | None:
-    """The result of a call whose effect is unknown, if that is what lies behind a request to try again."""
-    if isinstance(refusal, ModelRetry | ToolRetryError) and _LOST_SIGHT.match(why := str(refusal)):
+    """The result of a call whose effect is unknown, if that lies behind a request to try again or an MCP error."""
+    # With `tool_error_behavior="error"` the SDK's own exception comes. It goes by name, as the SDK is optional.
+    is_from_mcp = type(refusal).__name__.lower() == "mcperror"
+    if (is_from_mcp or isinstance(refusal, ModelRetry | ToolRetryError)) and _LOST_SIGHT.match(why := str(refusal)):
         note = Diagnostic("error", "interrupted", clean(f"{why.rstrip('.')}. {UNKNOWN_EFFECT}"))
         return ToolOutput(is_error=True, diagnostics=[note])
     return None
