@@ -90,16 +90,19 @@ async def document_steps(runtime: Runtime) -> list[Step]:
 
 async def _outlook(runtime: Runtime, stored: Task, task: Task) -> tuple[str, str, str | None]:
     core = runtime.core
-    if task.outcome is not None:
-        return "run", "has only to be wound up", None
     obstacle = kinds.obstacle(stored, core.kinds.get(task.kind))
+    missing = None if obstacle in (FROM_BACKUP, UNREADABLE) else obstacle
+    if task.outcome is not None:
+        # Another application would drop a run's notice, or the undos that a failed task has yet to start.
+        has_sequel = task.kind == RUN_KIND or (task.outcome.status != "completed" and not is_readable(task))
+        return "run", "has only to be wound up", missing if has_sequel else None
     if task.marked:
         # Ending it without its code would skip its clean-up.
-        return "abort", "would be aborted", None if obstacle in (FROM_BACKUP, UNREADABLE) else obstacle
+        return "abort", "would be aborted", missing
     try:
         current = await _upgraded(core, stored)
     except CannotMigrate as reason:
-        return "stall", f"would be stalled: {reason}", None if obstacle in (FROM_BACKUP, UNREADABLE) else obstacle
+        return "stall", f"would be stalled: {reason}", missing
     if task.restarts >= core.limits.restarts:
         return "abort", f"would be given up: {task.restarts} crashes in a row have cut it off", None
     lacking = None

@@ -6,6 +6,7 @@ import pytest
 from calls.kit import Stop, abort_at, begin, codes, crash, crash_at, finish, opened, run
 
 from perdure import App, Context, NoEffect, Rewrite, TaskFailed, ToolOutput, after_tool, before_tool, task, tool
+from perdure.control import plans, runtimes
 from perdure.testing import Abort, Scenario, VirtualClock, call, explore_crashes
 from support import calling
 
@@ -237,6 +238,28 @@ async def test_an_undo_that_could_not_run_is_refused_before_the_call(store, undo
 
     (message,) = await run(store, App(shop.agent(trip), tools=[tool(lambda cents: None, name="refund")]))
     assert shop.log == [] and words in message.text
+
+
+async def test_an_application_without_the_kind_of_a_task_that_is_being_undone_is_found_lacking(store):
+    shop = Shop({"cancel b": (stop := Stop())}, replay="idempotent")
+
+    @task("order")
+    async def order(ctx: Context, _: None):
+        for what in "ab":
+            await ctx.call(shop.book.bind(what), undo=shop.cancel)
+        raise LookupError("No room.")
+
+    async def lacking(app):
+        async with runtimes.brief_writer(store, app) as runtime:
+            return [step.lacking for step in await plans.plan(runtime) if step.lacking]
+
+    app = App(tasks=[order], tools=[shop.book, shop.cancel])
+    async with opened(store, app) as harness:
+        await harness.spawn(order, None)
+        await stop.reached.wait()
+        await crash(harness)
+    assert await lacking(app) == []
+    assert await lacking(App(tools=[shop.book, shop.cancel])) == ["the application has no task of kind 'order'"]
 
 
 async def test_a_task_is_undone_after_its_on_abort_which_can_call_tools_across_a_crash(store):
