@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from dataclasses import dataclass, field
+from datetime import datetime
 from decimal import Decimal
 from itertools import count
 from uuid import UUID, uuid4
@@ -10,7 +11,7 @@ from uuid import UUID, uuid4
 import pytest
 from calls.kit import Stop, begin, calls_of, codes, crash, finish, opened, run
 from msgspec import Struct
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from perdure import Agent, App, Context, Diagnostic, Rewrite, Tool, ToolOutput, Usage, before_tool, task, tool
 from perdure.agent.calls import handover
@@ -133,6 +134,80 @@ def place(orders: list[Order], mail: Mail | None = None, ref: UUID = Field(defau
 async def test_repeat_is_recognised_though_a_default_is_new_each_time(store, first, second, same):
     calls = (call("place", {"orders": [{"item": "tea"}]} | each) for each in (first, second))
     assert await waits_for(store, in_turns(*calls, tools=[place])) == ["repeat"] * same
+
+
+@dataclass(frozen=True)
+class Seat:
+    row: int
+    id: UUID = field(default_factory=uuid4)
+
+
+class Guest(BaseModel):
+    model_config = ConfigDict(populate_by_name=True)
+    name: str = Field(alias="Name")
+    id: UUID = Field(default_factory=uuid4)
+
+
+class Cash(Struct, tag=True):
+    pass
+
+
+class Card(Struct, tag=True):
+    pass
+
+
+@tool
+def book(
+    seats: frozenset[Seat] = frozenset(),
+    guest: Guest | None = None,
+    at: datetime | None = None,
+    by: Cash | Card | None = None,
+):
+    return LOST
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second", "same"),
+    [
+        ("seats", [{"row": 1}, {"row": 2}], [{"row": 2}, {"row": 1}], True),
+        ("seats", [{"row": 1}, {"row": 2}], [{"row": 1}, {"row": 3}], False),
+        ("seats", *[[{"row": 1, "id": str(UUID(int=1))}, {"row": 2}]] * 2, True),
+        ("guest", {"Name": "ann"}, {"name": "ann"}, True),
+        ("guest", {"name": "ann"}, {"name": "bob"}, False),
+        ("at", "2030-01-01T12:00:00Z", "2030-01-01T13:00:00+01:00", True),
+        ("at", "2030-01-01T12:00:00Z", "2030-01-01T12:00:00+01:00", False),
+        ("by", {"type": "Cash"}, {"type": "Card"}, False),
+    ],
+)
+async def test_repeat_is_recognised_in_a_set_under_an_alias_and_in_another_zone(store, name, first, second, same):
+    agent = in_turns(call("book", {name: first}), call("book", {name: second}), tools=[book])
+    assert await waits_for(store, agent) == ["repeat"] * same
+
+
+@pytest.mark.parametrize(
+    "letters", [({"to": "ann"}, {"to": "ann", "pages": 1}), ({"to": "ann", "day": 0},) * 2], ids=["left out", "given"]
+)
+async def test_repeat_is_recognised_though_its_type_fills_in_the_day(store, letters):
+    days = []
+
+    @dataclass
+    class Letter:
+        to: str
+        pages: int = 1
+        day: int = 0
+
+        def __post_init__(self):
+            self.day = self.day or len(days)
+
+    @tool
+    def send(letter: Letter):
+        return LOST
+
+    def insistent(request):
+        days.append(request.turn)
+        return reply(call("send", {"letter": letters[request.turn]})) if request.turn < 2 else "done"
+
+    assert await waits_for(store, Agent(ScriptedModel(insistent), tools=[send])) == ["repeat"]
 
 
 async def test_repeat_is_recognised_by_a_schemas_defaults(store):

@@ -44,9 +44,10 @@ _REPORTS = (
 
 
 def _fingerprints(state: CallState, tool: AnyTool | None) -> tuple[str, ...]:
-    """That of a call as it was made, and that of it as it ran if the two differ."""
+    """Those that differ of a call as it was made, as it ran, and as its exact JSON, which no upgrade reads anew."""
     signature = tool.signature if tool else None
-    return tuple(dict.fromkeys(fingerprint(state.name, each, signature) for each in (state.as_made, state.arguments)))
+    ways = ((state.as_made, signature), (state.arguments, signature), (state.as_made, None))
+    return tuple(dict.fromkeys(fingerprint(state.name, *way) for way in ways))
 
 
 def unknown_effect(input: CallInput, state: CallState, tool: AnyTool | None) -> tuple[Effect, ...]:

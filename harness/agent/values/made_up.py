@@ -54,18 +54,18 @@ def _schema_runs_code(schema: Any) -> bool:
 
 def notes_on(value: Any, again: Any, given: Any, above: tuple[int, ...] = ()) -> Any:
     """The notes on a value that was decoded from this JSON, if it needs any. `again` is a second decoding."""
-    given_parts = _given_parts(given)
-    parts = _parts(value, given_parts)
+    named = given_parts(given)
+    parts = parts_of(value, named)
     # A collection that was made up whole may be of another size next time.
     if parts is None or (given is None and _is_json(value)):
-        written = _written(value)
-        is_steady = written == given or (given is not None and written == _written(again))
+        written = as_written(value)
+        is_steady = written == given or (given is not None and written == as_written(again))
         return None if is_steady or written is msgspec.UNSET else [written]
     if id(value) in above:
         return None
-    others = {name: part for name, (_, part) in (_parts(again, given_parts) or {}).items()}
+    others = {name: part for name, (_, part) in (parts_of(again, named) or {}).items()}
     found = {
-        name: notes_on(part, others.get(name), given_parts.get(name), (*above, id(value)))
+        name: notes_on(part, others.get(name), named.get(name), (*above, id(value)))
         for name, (_, part) in parts.items()
     }
     return {name: notes for name, notes in found.items() if notes} or None
@@ -80,7 +80,7 @@ def put_back(value: Any, notes: Any, *, strict: bool) -> Any:
             if strict:
                 raise InvalidValue(f"A value that its type made up can't be given to it again: {error}") from None
             return value
-    parts = _parts(value, notes) or {}
+    parts = parts_of(value, notes) or {}
     if strict and (gone := notes.keys() - parts.keys()):
         raise InvalidValue(f"Its type made up a value for `{min(gone)}`, and no longer has that field.")
     changes = {
@@ -95,18 +95,18 @@ def still_valid(notes: Any, old: Any, new: Any) -> Any:
     """The notes that outlast a change of the given JSON, which has the last word on whatever it sets."""
     if not isinstance(notes, dict):
         return notes if new is None or new == old else None
-    old, new = _given_parts(old), _given_parts(new)
+    old, new = given_parts(old), given_parts(new)
     left = {name: still_valid(each, old.get(name), new.get(name)) for name, each in notes.items()}
     return {name: each for name, each in left.items() if each} or None
 
 
-def _given_parts(given: Any) -> dict[str, Any]:
+def given_parts(given: Any) -> dict[str, Any]:
     if isinstance(given, list):
         return {str(index): item for index, item in enumerate(given)}
     return given if isinstance(given, dict) else {}
 
 
-def _parts(value: Any, in_use: Container[str]) -> dict[str, tuple[Any, Any]] | None:
+def parts_of(value: Any, in_use: Container[str]) -> dict[str, tuple[Any, Any]] | None:
     """A value's parts by their names in JSON, each with its key, index or attribute. None if it is all of a piece."""
     if isinstance(value, dict):
         return {str(key): (key, item) for key, item in value.items()}
@@ -149,10 +149,10 @@ def _changed(value: Any, changes: dict[Any, Any]) -> Any:
 
 
 def _is_json(value: Any) -> bool:
-    return type(value) in (list, dict) and _written(value) == value
+    return type(value) in (list, dict) and as_written(value) == value
 
 
-def _written(value: Any) -> Any:
+def as_written(value: Any) -> Any:
     """A value as JSON, or else as its own text. `UNSET` if it has neither, or is a secret."""
     try:
         written = values.plain(value)
@@ -164,7 +164,7 @@ def _written(value: Any) -> Any:
 
 def _read(written: Any, like: Any) -> Any:
     """What was written, as a value of the type that this one has."""
-    if _written(like) == written:
+    if as_written(like) == written:
         return like
     if written is None:
         return None
@@ -177,6 +177,6 @@ def _read(written: Any, like: Any) -> Any:
         value = values.decode(msgspec.json.encode(written), cls)
     except InvalidValue:
         value = cls(written)
-    if _written(value) != written:
+    if as_written(value) != written:
         raise TypeError(f"it is no {type(like).__name__}")
     return value

@@ -74,7 +74,7 @@ class Effect(Struct, frozen=True, omit_defaults=True, gc=False):
     """What became of a call that may have changed the world.
 
     An `unknown` one has a `fingerprint` of its tool and arguments, by which a repeat is recognised, and a second in
-    `ran_as` if its arguments were changed before it ran. `within` has the fingerprints of the calls above it.
+    `ran_as` if they were changed or respelled before it ran. `within` has the fingerprints of the calls above it.
     """
 
     call_id: str

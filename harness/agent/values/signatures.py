@@ -4,10 +4,8 @@ import contextlib
 import inspect
 import sys
 import typing
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, is_dataclass
-from dataclasses import fields as fields_of
-from decimal import Decimal
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
 
@@ -15,6 +13,7 @@ import msgspec
 
 from perdure.agent.values import constraints, made_up
 from perdure.agent.values.leniency import in_one_spelling
+from perdure.agent.values.meanings import meant, plainly
 from perdure.agent.values.schemas import schema_of
 from perdure.core import values
 from perdure.core.errors import InvalidValue
@@ -54,93 +53,22 @@ class Signature:
         written, respelled = given, defaults
         if self.names:
             with contextlib.suppress(Exception):  # They may not have been repaired yet.
-                decoded = self._as_json(arguments)
-                if self.varies:
-                    decoded = _steady(decoded, self._as_json(arguments), given)
-                given = self._less_made_up(decoded, given)
+                given = self._meant(written)
                 if spelled_out := {name: defaults[name] for name in written.keys() & defaults.keys()}:
-                    respelled = self._as_json(msgspec.Raw(msgspec.json.encode(written | spelled_out)))
+                    respelled = self._meant(written | spelled_out)
         else:
             with contextlib.suppress(Exception):  # The schema is another program's, and may be malformed.
                 given = in_one_spelling(given, self.parameters, self.parameters)
         return {
-            name: _plainly(value)
+            name: plainly(value)
             for name, value in given.items()
             if name not in defaults or (name in written and value not in (defaults[name], respelled.get(name, ...)))
         }
 
-    def _as_json(self, arguments: msgspec.Raw) -> Any:
-        decoded = _plainly(self.decode(arguments))
-        return _with_plain_decimals(decoded, values.decode(values.encode(decoded, Limits(), canonical=True)))
-
-    def _less_made_up(self, decoded: Any, given: Any) -> Any:
-        """Without what default factories added, such as an id or the time, by which no call would equal its repeat."""
-        if isinstance(decoded, list) and isinstance(given, list) and len(decoded) == len(given):
-            return list(map(self._less_made_up, decoded, given))
-        # A field that was given under another name mustn't be taken for one that was made up.
-        if not (isinstance(decoded, dict) and isinstance(given, dict) and given.keys() <= decoded.keys()):
-            return decoded
-        kept = {}
-        for name, value in decoded.items():
-            if name in given or not value or _is_fixed_default(self.parameters, name, value):
-                kept[name] = self._less_made_up(value, given.get(name))
-            elif isinstance(value, dict):
-                kept[name] = self._less_made_up(value, {})
-        return kept
-
-
-def _is_fixed_default(schema: Any, name: str, value: Any) -> bool:
-    """Whether a value that wasn't given is no factory's. Fields of several types may share the name, as with `id`."""
-    fields = list(_fields_named(schema, name))
-    defaults = [field["default"] for field in fields if "default" in field]
-    return value in defaults or 0 < len(defaults) == len(fields)
-
-
-def _fields_named(schema: Any, name: str) -> Iterator[dict[str, Any]]:
-    if isinstance(schema, dict):
-        if isinstance(named := schema.get("properties"), dict) and isinstance(named.get(name), dict):
-            yield named[name]
-        schema = list(schema.values())
-    for each in schema if isinstance(schema, list) else ():
-        yield from _fields_named(each, name)
-
-
-def _steady(one: Any, other: Any, given: Any) -> Any:
-    """What two decodings agree on. Where a validator made something new each time, what was given stands."""
-    if one == other:
-        return one
-    if isinstance(one, dict) and isinstance(other, dict) and isinstance(given, dict):
-        kept = [name for name in one if name in given or one[name] == other.get(name)]
-        # What was given under another name stays too, as it may have gone into a field that doesn't.
-        return given | {name: _steady(one[name], other.get(name), given.get(name)) for name in kept}
-    if isinstance(one, list) and isinstance(other, list) and isinstance(given, list):
-        return list(map(_steady, one, other, given)) if len(one) == len(other) == len(given) else given
-    return given
-
-
-def _plainly(value: Any) -> Any:
-    if is_dataclass(value):
-        # The encoder would leave out a field that has its class's default only because none was given.
-        value = {field.name: getattr(value, field.name) for field in fields_of(value)}
-    if isinstance(value, dict):
-        return {key: _plainly(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plainly(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return {item.normalize() if isinstance(item, Decimal) else item for item in value}
-    if isinstance(value, Decimal):
-        return value.normalize()
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _with_plain_decimals(value: Any, written: Any) -> Any:
-    """A value's JSON with 1.5 for 1.50, also inside the objects that write their own."""
-    if isinstance(written, dict):
-        parts = values.written_fields(value, written)
-        return written | {name: _with_plain_decimals(part, written[name]) for name, part in parts}
-    if isinstance(written, list) and isinstance(value, list | tuple) and len(value) == len(written):
-        return list(map(_with_plain_decimals, value, written))
-    return str(value.normalize()) if isinstance(value, Decimal) and isinstance(written, str) else written
+    def _meant(self, given: dict[str, Any]) -> Any:
+        data = msgspec.json.encode(given)
+        decoded = self.decode(data)
+        return values.plain(meant(decoded, self.decode(data) if self.varies else decoded, given))
 
 
 def type_hints(function: Callable[..., Any]) -> dict[str, Any]:
