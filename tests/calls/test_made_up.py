@@ -8,11 +8,11 @@ from uuid import UUID, uuid4
 
 import msgspec
 import pytest
-from calls.kit import Stop, begin, calls_of, codes, crash_at, finish, opened, run
+from calls.kit import Stop, begin, calls_of, codes, crash, crash_at, finish, opened, run
 from calls.test_effects import LOST, in_turns, waits_for
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, field_validator
 
-from perdure import Context, DidNotHappen, Happened, NoEffect, Retry, Rewrite, before_tool, tool
+from perdure import App, Context, DidNotHappen, Happened, NoEffect, Retry, Rewrite, before_tool, task, tool
 from perdure.agent.records.calls import state_of
 from perdure.testing import Scenario, call, explore_crashes
 from support import calling
@@ -277,3 +277,30 @@ async def test_repeat_is_recognised_though_it_spells_out_an_empty_default(store,
 
     spellings = [{"order": TEA}, {"order": TEA | {"tags": []}, "notes": []}][::order]
     assert await waits_for(store, in_turns(*(call("pay", each) for each in spellings), tools=[pay])) == ["repeat"]
+
+
+@pytest.mark.parametrize("comes_as", ["input", "signal"])
+@pytest.mark.parametrize("annotation", [Plain, Awkward])
+async def test_a_task_gets_what_was_made_up_for_its_input_or_a_signal_again(store, annotation, comes_as):
+    paid, stop = [], Stop()
+    pay = tool(lambda: paid.append("tea"), name="pay")
+
+    async def buy(ctx, order):
+        if ctx.checkpoint is None:
+            await ctx.save("begun", forget=True)
+        if comes_as == "signal":
+            order = await ctx.wait_signal("order", annotation)
+        await ctx.call(pay, key=f"pay-{order.id}")
+        await stop()
+
+    buy.__annotations__ = {"order": annotation if comes_as == "input" else dict}
+    buying = task("buy")(buy)
+    app = App(tasks=[buying], tools=[pay])
+    async with opened(store, app) as harness:
+        await harness.signal((await harness.spawn(buying, TEA, key="one")).id, "order", TEA)
+        await stop.reached.wait()
+        await crash(harness)
+    stop.release()
+    async with opened(store, app) as harness:
+        await (await harness.spawn(buying, TEA, key="one")).wait()
+    assert paid == ["tea"]

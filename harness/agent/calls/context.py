@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from perdure.agent.calls import nested
 from perdure.agent.calls.active import ActiveCall, Calls
+from perdure.agent.calls.decoding import as_before
 from perdure.agent.calls.nested import OwnSubmission, find_or_start_subagent
 from perdure.agent.calls.undo import planned
 from perdure.agent.definitions.context import Context, Pending
@@ -32,7 +33,7 @@ from perdure.core import documents, values
 from perdure.core.commit import Commit
 from perdure.core.documents import Document
 from perdure.core.errors import InvalidValue
-from perdure.core.job import Job
+from perdure.core.job import Job, signal_step
 from perdure.core.steps import Steps
 from perdure.core.transactions import Transaction
 from perdure.storage.errors import PerdureError
@@ -226,7 +227,9 @@ class TaskContext(Context):
         return self._steps.sleep(self._steps.key("sleep", key), seconds)
 
     async def wait_signal(self, key: str, type: Any = Any, *, timeout: float | None = None) -> Any:
-        return await self._steps.wait_signal(values.check_name("A key", key), type, timeout)
+        value = await self._steps.wait_signal(values.check_name("A key", key), type, timeout)
+        data = self._job.steps.get(signal_step(key))
+        return await as_before(self._job, f"made_up/:{key}", value, data, type) if data else value
 
     def spawn(
         self, task: TaskDefinition[T, R], input: T, *, key: str | None = None, background: bool = False

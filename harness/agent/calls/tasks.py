@@ -11,9 +11,10 @@ from msgspec.structs import replace
 from perdure.agent.calls import undo
 from perdure.agent.calls.active import Calls
 from perdure.agent.calls.context import TaskContext
+from perdure.agent.calls.decoding import as_before
 from perdure.agent.calls.handover import notes_on
 from perdure.agent.definitions.task import TaskDefinition
-from perdure.agent.records.effects import combined, results_among
+from perdure.agent.records.effects import MADE_UP_INPUT, combined, results_among
 from perdure.agent.services.catalog import Catalog
 from perdure.core import offspring, values
 from perdure.core.commit import Commit
@@ -47,7 +48,8 @@ class AppTask(Kind):
         scope = await self._catalog.scope(job.task.conversation)
         context = TaskContext(job, scope, self._calls, checkpoint_type=self.definition.checkpoint_type)
         try:
-            input = values.decode(job.task.input, self.definition.input_type)
+            data, type = job.task.input, self.definition.input_type
+            input = await as_before(job, MADE_UP_INPUT, values.decode(data, type), data, type)
             return await (job.consult(function, context, input) if job.phase == "stop" else function(context, input))
         except Exception as error:
             # Code that uses the harness itself can meet the close a moment before it is cancelled.

@@ -19,8 +19,9 @@ from perdure.core.core import Core
 from perdure.storage.records import NULL, Task, encode_record
 
 _INHERITED = "unknown/:above"
+MADE_UP_INPUT = "made_up/input"
 # The starts of the names of the steps that outlast `save(forget=True)`.
-LASTING = (_INHERITED, "answered/", "document/")
+LASTING = (_INHERITED, MADE_UP_INPUT, "answered/", "document/")
 
 
 class _Told(msgspec.Struct, gc=False):

@@ -87,7 +87,7 @@ def _beside_fields(value: Any) -> dict[str, Any]:
     """A Struct's tag, or the extra keys that a pydantic model allows."""
     if isinstance(value, msgspec.Struct) and (config := value.__struct_config__).tag_field:
         return {config.tag_field: config.tag}
-    return is_pydantic(type(value)) and value.model_extra or {}
+    return (is_pydantic(type(value)) and value.model_extra) or {}
 
 
 def _default(value: Any, attribute: str) -> Any:
