@@ -1,9 +1,11 @@
 """A pydantic-ai agent's MCP server takes a call, and something else comes back in the place of its answer."""
 
+import asyncio
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pydantic_ai as ai
 import pytest
 from integrations.kit import Script, agent_of, answer, call
 from pydantic_ai.mcp import MCPToolset
@@ -62,3 +64,18 @@ async def test_so_it_has_if_the_toolset_raises_its_errors(store, url):
     toolset = MCPToolset(url, id="mail", init_timeout=100, tool_error_behavior="error")
     result = await answer(store, agent_of(model, toolsets=[toolset]))
     assert "effect is unknown" in result.tool_calls[0].error
+
+
+async def test_a_close_while_a_call_awaits_approval_ends_the_session(store, url):
+    left = asyncio.Event()
+
+    class Watched(MCPToolset):
+        async def __aexit__(self, *args):
+            await super().__aexit__(*args)
+            if not self.is_running:
+                left.set()
+
+    confirm = ai.Tool(lambda: "yes", name="confirm", requires_approval=True)
+    agent = agent_of(Script(call("confirm")), confirm, toolsets=[Watched(url, id="mail", init_timeout=100)])
+    assert (await answer(store, agent)).status == "waiting"
+    await asyncio.wait_for(left.wait(), 30)

@@ -35,6 +35,7 @@ from perdure.agent.values.messages import UserMessage
 from perdure.agent.values.model import ModelError
 from perdure.agent.values.signatures import type_hints
 from perdure.core import offspring, values
+from perdure.core.clock import resolve
 from perdure.core.errors import InvalidValue, LimitExceeded, describe
 from perdure.integrations.pydantic_ai.calls import StandIn
 from perdure.integrations.pydantic_ai.durability import PerdureDurability
@@ -161,7 +162,8 @@ class _Driver(Driver):
         # Its own tasks, such as a server's connection, don't count as work: the run waits if its calls do.
         variables.run(offspring.adopter.set, lambda task: None)
         scope = anyio.CancelScope()
-        work = asyncio.create_task(self._until_it_ends(run, journal, scope), context=variables)
+        stopped: asyncio.Future[None] = run.job.core.loop.create_future()
+        work = asyncio.create_task(self._until_it_ends(run, journal, scope, stopped), context=variables)
         try:
             return await asyncio.shield(work)
         finally:
@@ -170,9 +172,13 @@ class _Driver(Driver):
                 journal.tools_left().add_done_callback(lambda _: scope.cancel())
                 # Unlike asyncio's, this cancellation lets a tool on a thread finish, so the lock outlasts its effect.
                 release = run.job.core.storage.keep_locked()
-                work.add_done_callback(lambda _: (release(), work.cancelled() or work.exception()))
+                stopped.add_done_callback(lambda _: release())
+                work.add_done_callback(lambda _: resolve(stopped))
+                work.add_done_callback(lambda _: work.cancelled() or work.exception())
 
-    async def _until_it_ends(self, run: Run, journal: Journal, scope: anyio.CancelScope) -> RunEnd:
+    async def _until_it_ends(
+        self, run: Run, journal: Journal, scope: anyio.CancelScope, stopped: asyncio.Future[None]
+    ) -> RunEnd:
         try:
             with scope:
                 try:
@@ -185,9 +191,14 @@ class _Driver(Driver):
                     raise
                 await journal.end_turn(last_request(result.all_messages()))
                 return _end_of(run, journal, result.output)
-            raise asyncio.CancelledError
         finally:
             journal.forget()
+            resolve(stopped)
+        # In a cancelled scope pydantic-ai can't leave the toolsets that it holds, such as a server's session.
+        cancellation = asyncio.CancelledError()
+        for held in journal.held:
+            await held.aclose(type(cancellation), cancellation, None)
+        raise cancellation
 
     async def _run(self, run: Run, journal: Journal) -> pydantic_ai.AgentRunResult[Any]:
         core, catalog = run.job.core, run.scope.catalog

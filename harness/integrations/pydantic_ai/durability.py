@@ -48,9 +48,10 @@ class _Backend(durable_exec.JournalCallableOperationBackend[dict[str, Any]]):
         config: dict[str, Any],
     ) -> object:
         journal = _journal()
-        if isinstance(operation_id, durable_exec.ToolsetCallToolId):
-            ctx = next(each for each in cache_key if isinstance(each, RunContext))
-            if journal.has_call(ctx, ctx.tool_call_id) and journal.is_own_unit(ctx.tool_call_id or ""):
+        if (ctx := next((each for each in cache_key if isinstance(each, RunContext)), None)) is not None:
+            journal.held.update((getattr(ctx, "_run_held_toolsets", None) or {}).values())
+            is_call = isinstance(operation_id, durable_exec.ToolsetCallToolId)
+            if is_call and journal.has_call(ctx, ctx.tool_call_id) and journal.is_own_unit(ctx.tool_call_id or ""):
                 return await journal.tool_unit(ctx.tool_call_id or "", body, self._durability._value_of)
         return await journal.step(name, body)
 

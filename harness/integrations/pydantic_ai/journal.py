@@ -81,6 +81,8 @@ class Journal:
         self.agent = agent
         self.run_id = f"{run.id}-{run.job.task.created_at * 1000:.0f}"
         self.reply: AssistantMessage | None = None
+        # pydantic-ai's holders of the toolsets that stay entered for the whole run.
+        self.held: set[Any] = set()
         self._job = run.job
         self._core = run.job.core
         self._stored = turns
