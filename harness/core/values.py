@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from perdure.core import aliases
 from perdure.core.errors import InvalidValue, LimitExceeded
 from perdure.core.limits import Limits
 
@@ -50,7 +51,7 @@ def to_plain(value: Any) -> Any:
 
 def from_plain(cls: Any, value: Any) -> Any:
     if is_pydantic(cls):
-        return cls.model_validate_json(msgspec.json.encode(value))
+        return aliases.validated(cls, value)
     if isinstance(cls, type) and issubclass(cls, PurePath):
         return cls(value)
     if isinstance(cls, type) and isinstance(value, cls):
@@ -218,6 +219,6 @@ def fields_of(value: Any) -> Mapping[Any, Any] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if is_pydantic(type(value)):
-        aliases = {name: field.serialization_alias for name, field in type(value).model_fields.items()}
-        return {aliases.get(name) or name: item for name, item in value}
+        names = {name: field.serialization_alias for name, field in type(value).model_fields.items()}
+        return {names.get(name) or name: item for name, item in value}
     return None

@@ -13,7 +13,7 @@ import pytest
 from core.rig import NOTES, note, notes, opened
 from msgspec import Struct
 
-from perdure import Context, InvalidValue, TaskFailed, task, tool
+from perdure import Context, Document, InvalidValue, TaskFailed, task, tool
 from perdure.testing import call
 from support import ask, calling, tool_messages
 
@@ -47,6 +47,24 @@ class Page(pydantic.BaseModel):
     extra: Any = None
 
 
+class Line(pydantic.BaseModel, extra="forbid"):
+    unit_price: int = pydantic.Field(serialization_alias="unitPrice")
+    count: int = pydantic.Field(1, validation_alias=pydantic.AliasPath("counts", 0))
+
+
+class Order(pydantic.BaseModel):
+    """It writes its fields under other names than it reads them by."""
+
+    dry_run: bool = pydantic.Field(False, serialization_alias="dryRun")
+    user: str = pydantic.Field("", validation_alias=pydantic.AliasPath("user", "login"))
+    lines: dict[str, list[Line | None]] = pydantic.Field({}, validation_alias="in", serialization_alias="out")
+
+
+ORDER = Order.model_validate(
+    {"dry_run": True, "user": {"login": "ann"}, "in": {"a": [None, {"unit_price": 5, "counts": [2]}]}}
+)
+
+
 def passing(type, seen):
     async def through(ctx: Context, value: type) -> type:
         seen.append((value, await ctx.memo("m", lambda: value, type=type)))
@@ -59,7 +77,9 @@ def passing(type, seen):
 MOMENT = dt.datetime(2030, 1, 2, 3, 4, 5, 6, dt.timezone(dt.timedelta(hours=2)))
 SAME = [MOMENT, uuid.UUID(int=7), Decimal("1.10"), Colour.RED, b"\0\xff", Data(1.5), Point(1.5), 10**400, "a\0b"]
 SAME += [Model(amount=1.5, Day=dt.date(2031, 2, 3)), Path("a/b"), Page(), Page(tags={Tag(name="a")})]
+SAME += [ORDER, pydantic.RootModel[list[Order]]([ORDER])]
 CHANGED = [
+    (Order, {"user": {"id": 7}}, Order()),
     (str, "a\ud800b", "a\ufffdb"),
     (Point, {"x": 1}, Point(1.0)),
     (Any, (1, {2: MOMENT.date()}), [1, {"2": "2030-01-02"}]),
@@ -138,3 +158,15 @@ async def test_nan_and_infinity_reach_the_model_as_text(store):
         await ask(harness)
         (message,) = await tool_messages(harness)
     assert (message.text, message.is_error) == ('{"mean": "NaN", "peak": "Infinity"}', False)
+
+
+async def test_an_edit_of_a_field_that_is_written_under_another_name_is_kept(store):
+    document = Document("order", Order, scope="store")
+    async with opened(store) as harness:
+        async with harness.transaction() as tx:
+            (await tx.document(document)).dry_run = True
+        async with harness.transaction() as tx:
+            (await tx.document(document)).user = "ann"
+        async with harness.transaction() as tx:
+            order = await tx.document(document)
+            assert (order.dry_run, order.user) == (True, "ann")
