@@ -22,6 +22,7 @@ from perdure import (
 from perdure.control import plans, runtimes
 from perdure.control.links import reader
 from perdure.testing import Scenario, ScriptedModel, VirtualClock, call, explore_crashes, reply
+from perdure.tools import subagent
 from support import ask, calling
 
 
@@ -311,3 +312,32 @@ async def test_an_approval_that_is_asked_for_again_has_one_notice_though_the_fir
         clock.autojump = True
         await harness.idle()
     assert bridge.told() == [("main", "refund")]
+
+
+async def test_the_answer_to_a_subagents_schedule_goes_to_the_conversation_at_the_top_in_order(store):
+    sent, down, clock = [], [True], VirtualClock(autojump=False)
+
+    @tool(replay="idempotent", retry=Retry(None))
+    async def send(ctx: Context, notice: Notice) -> None:
+        if down and notice.result.source == "input":
+            raise NoEffect("the bridge is down")
+        sent.append((notice.conversation_id, ctx.conversation_id, notice.result.text))
+
+    @tool(replay="safe")
+    async def remind(ctx: Context) -> None:
+        await ctx.schedule("0 * * * *", "pills")
+
+    diary = Agent(ScriptedModel([reply(call("remind")), "Set.", "Take your pills."]), name="diary", tools=[remind])
+    model = ScriptedModel([reply(call("diary", {"task": "remind me"})), "I will."])
+    app = App(Agent(model, tools=[subagent(diary)]), deliver=send)
+    async with opened(store, app, clock=clock) as harness:
+        await ask(harness)
+        await clock.settle()
+        clock.advance(3600)
+        await clock.settle()
+        await crash(harness)
+    down.clear()
+    clock.advance(600)
+    async with opened(store, app, clock=clock) as harness:
+        await harness.idle()
+    assert sent == [("main", "main", "I will."), ("main", "main", "Take your pills.")]

@@ -219,7 +219,7 @@ class ToolKind(Kind):
         if not state.name and isinstance(input, ModelInput):
             state = await self._from_reply(job, input, replace(state, agent=scope.agent_name))
         if isinstance(input, NoticeInput) and state.arguments == NO_ARGUMENTS and job.phase == "run":
-            state = replace(state, arguments=await notices.arguments_of(job.core, job.task, input))
+            state = replace(state, arguments=await notices.arguments_of(scope, job.task, input))
         call = ActiveCall(self._calls, scope, job.id, job.task.owner or "", input, state)
         if stored := job.steps.get(progress.STEP):
             await call.streaming().restore(stored)

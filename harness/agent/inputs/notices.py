@@ -15,6 +15,7 @@ from perdure.agent.records.runs import RunEnd, run_input
 from perdure.agent.records.tallies import read_result
 from perdure.agent.services.catalog import Catalog, Scope
 from perdure.agent.values.outcomes import Notice
+from perdure.agent.values.settings import settings_of
 from perdure.core.commit import Commit
 from perdure.core.core import Core
 from perdure.core.errors import InvalidValue, NotFound
@@ -57,13 +58,16 @@ def _create(
 ) -> Task:
     # Nobody may be told of something that a power cut could still take back.
     commit.require_sync()
+    # An answer's notice stays with the entries that it reads, which may be a subagent's, but queues at the top.
+    above = settings_of(core.conversations.get(conversation or "")).above
+    top = (above and above[-1].conversation) or conversation
     return commit.create(
         core.kinds[TOOL_KIND],
         encode_record(input),
         conversation=conversation,
         tie=tie,
         key=key,
-        lane=f"\0notices/{conversation or ''}",
+        lane=f"\0notices/{top or ''}",
         checkpoint=Raw(encode_record(CallState(name=name, key=input.key))),
     )
 
@@ -80,14 +84,15 @@ async def is_moot(core: Core, input: NoticeInput) -> bool:
     return is_decided or approvals.signal_of(state) != input.signal or approvals.has_expired(state, core.clock.now())
 
 
-async def arguments_of(core: Core, task: Task, input: NoticeInput) -> Raw:
+async def arguments_of(scope: Scope, task: Task, input: NoticeInput) -> Raw:
     """A notice's arguments, read only when its turn comes, so that a queue holds no second copy of answers."""
+    core = scope.core
     result = approval = None
     if input.end is not None:
         result = await read_result(core.storage, task.conversation or "", input.about, input.end, input.source)
     elif call := core.tree.tasks.get(input.about):
         approval = approvals.described(replace(call, since=call.since or task.created_at))
-    notice = Notice(kind=input.kind, conversation_id=task.conversation, result=result, approval=approval)
+    notice = Notice(kind=input.kind, conversation_id=scope.conversation_id, result=result, approval=approval)
     return Raw(encode_record({"notice": notice}))
 
 

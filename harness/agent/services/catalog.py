@@ -18,7 +18,7 @@ from perdure.agent.definitions.driver import Driver
 from perdure.agent.events import HookFailed
 from perdure.agent.live.view import Live
 from perdure.agent.records import pages
-from perdure.agent.records.calls import CallInput, CallState, NestedInput, NoticeInput, state_of
+from perdure.agent.records.calls import CallInput, CallState, NestedInput, NoticeInput, is_notice, state_of
 from perdure.agent.services.prices import PriceList
 from perdure.agent.services.read_output import read_output_tool
 from perdure.agent.services.tool_search import SEARCH_TOOL, search_tool
@@ -107,6 +107,10 @@ class Catalog:
 
     async def scope_of_call(self, task: Task) -> Scope:
         scope, state = await self.scope(task.conversation), state_of(task)
+        if scope.settings.above and is_notice(task):
+            # Nobody reads a subagent's conversation, so the answer to its schedule goes to the one at the top.
+            top = await self.core.find_conversation(scope.root_conversation_id or "")
+            scope = Scope(self, top) if top else scope
         if scope.conversation is not None and state.agent not in (None, scope.agent_name):
             # A call in the background may be from before a handoff.
             return Scope(self, replace(scope.conversation, agent=state.agent))
