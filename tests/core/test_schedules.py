@@ -12,7 +12,7 @@ from perdure import Agent, Context, InvalidValue, KeyConflict, Limits, StoreErro
 from perdure.agent.inputs import schedules, ticks
 from perdure.agent.records.schedules import Plan, Ticks
 from perdure.models import ModelError
-from perdure.testing import ScriptedModel, VirtualClock, call
+from perdure.testing import ScriptedModel, VirtualClock, call, reply
 from perdure.testing.clock import START
 from support import ask, calling
 
@@ -141,6 +141,98 @@ async def test_tool_that_reruns_finds_the_schedule_that_it_started(store, clock)
         assert passes == [passes[0]] * 2
         await pass_hours(clock, 1)
         assert await inputs(harness) == ["go", "stretch"]
+
+
+@pytest.mark.parametrize("way", ["listed", "noted", "toggled"])
+async def test_rerun_does_not_take_its_own_schedule_for_the_one_that_it_replaces(store, clock, way):
+    noted, passes = [], []
+
+    @tool(replay="safe")
+    async def move(ctx: Context) -> None:
+        if way == "toggled" and ctx.schedules():
+            await ctx.unschedule(ctx.schedules()[0].id)
+            return
+        for id in noted if way == "noted" else [each.id for each in ctx.schedules()]:
+            await ctx.unschedule(id)
+        noted[:] = [(await ctx.schedule(HOURLY, "new")).id]
+        passes.append([each.text for each in ctx.schedules()])
+        if len(passes) == 1:
+            await crash(harness)
+
+    agent = Agent(ScriptedModel([reply(call("move")), "Moved.", "News."]), tools=[move])
+    async with opened(store, agent=agent, clock=clock) as harness:
+        if way != "toggled":
+            noted.append((await (await harness.conversation("main")).schedule(HOURLY, "old")).id)
+        with pytest.raises(StoreError):
+            await ask(harness)
+    async with opened(store, agent=agent, clock=clock) as harness:
+        await pass_hours(clock, 1)
+        assert passes == [["new"]] * 2 and await inputs(harness) == ["go", "new"]
+
+
+@pytest.mark.parametrize("skips", [False, True])
+async def test_task_can_end_its_schedule_after_a_checkpoint_and_in_its_clean_up(store, clock, skips):
+    async def end_all(ctx: Context, _: None) -> None:
+        for each in ctx.schedules():
+            await ctx.unschedule(each.id)
+
+    @task("nag", checkpoint=bool, on_abort=end_all)
+    async def nag(ctx: Context, _: None) -> None:
+        if not ctx.checkpoint:
+            await ctx.schedule(HOURLY, "nag")
+            if skips:
+                await ctx.save(True)
+        await ctx.wait_signal("done")
+        await end_all(ctx, None)
+
+    @tool(replay="safe")
+    async def start(ctx: Context) -> None:
+        await ctx.spawn(nag, None, background=True)
+
+    agent = calling(call("start"), tools=[start])
+    async with opened(store, nag, agent=agent, clock=clock) as harness:
+        await ask(harness)
+        await clock.settle()
+    async with opened(store, nag, agent=agent, clock=clock) as harness:
+        (record,) = await harness.tasks(kind="nag")
+        await (harness.signal(record.id, "done") if skips else harness.abort(record.id))
+        await pass_hours(clock, 1)
+        assert await inputs(harness) == ["go"]
+
+
+@pytest.mark.parametrize("counts", [False, True])
+async def test_task_that_replaces_its_schedule_on_each_lap_has_one_across_restarts(store, clock, counts):
+    @task("renew")
+    async def renew(ctx: Context, _: None) -> None:
+        while True:
+            for each in ctx.schedules():
+                await ctx.unschedule(each.id)
+            await ctx.schedule("0 0 1 6 *", "summer")
+            await ctx.sleep(2 * HOUR)
+            await ctx.save((ctx.checkpoint or 0) + 1 if counts else None, forget=True)
+
+    @tool(replay="safe")
+    async def start(ctx: Context) -> None:
+        await ctx.spawn(renew, None, background=True)
+
+    for _ in range(6):
+        async with opened(store, renew, agent=calling(call("start"), tools=[start]), clock=clock) as harness:
+            await (await harness.conversation("main")).submit("go", request_id="go")
+            await pass_hours(clock, 1)
+            assert len(await harness.tasks(kind="perdure.schedule", status="waiting")) == 1
+
+
+async def test_another_conversations_schedule_is_not_said_to_be_ended(store, clock):
+    @tool(replay="safe")
+    async def stop(ctx: Context) -> None:
+        await ctx.unschedule(handle.id)
+
+    async with opened(store, agent=calling(call("stop"), tools=[stop]), clock=clock) as harness:
+        handle = await (await harness.conversation("main")).schedule(HOURLY, "news?")
+        assert "NotFound" in (await ask(harness, "go", "other")).tool_calls[0].error
+        assert await status(harness, handle.id) == "waiting"
+        await harness.abort(handle.id)
+        assert (await ask(harness, "go", "third")).tool_calls[0].error is None
 
 
 async def test_scheduled_input_is_migrated_and_the_schedule_stalls_while_it_cannot_be(store, clock):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -21,7 +22,7 @@ from perdure.agent.records.artifacts import save_artifacts
 from perdure.agent.records.calls import NamedCall, NestedInput
 from perdure.agent.records.effects import LASTING, bequeath, keep_reports, unknown_around
 from perdure.agent.records.runs import run_above, run_info, run_state
-from perdure.agent.records.schedules import schedules_among
+from perdure.agent.records.schedules import SCHEDULE_KIND, schedules_among
 from perdure.agent.services.catalog import Scope
 from perdure.agent.values.artifacts import Artifact
 from perdure.agent.values.hooks import RunInfo
@@ -32,11 +33,12 @@ from perdure.agent.values.schedules import OnBusy, ScheduleRecord
 from perdure.core import documents, values
 from perdure.core.commit import Commit
 from perdure.core.documents import Document
-from perdure.core.errors import InvalidValue
+from perdure.core.errors import InvalidValue, NotFound
 from perdure.core.job import Job, signal_step
 from perdure.core.steps import Steps
 from perdure.core.transactions import Transaction
 from perdure.storage.errors import PerdureError
+from perdure.storage.records import NULL, encode_record
 
 if TYPE_CHECKING:
     from perdure.agent.definitions.agent import Agent
@@ -74,6 +76,8 @@ class TaskContext(Context):
         self.call_id = call.input.call_id if call else job.id
         self.conversation_id = scope.conversation_id
         self.idempotency_key = call.state.key if call else None
+        # The schedules that this attempt has made or found again. None if it is no rerun of the code that makes them.
+        self._reached: set[str] | None = None if prefix or job.phase != "run" else set()
 
     def end(self) -> None:
         self._all_steps.end()
@@ -257,13 +261,43 @@ class TaskContext(Context):
         key: str | None = None,
         when_busy: OnBusy = "follow_up",
     ) -> Pending[TaskHandle[None]]:
-        return schedules.as_step(self._steps, when, content, timezone, key, when_busy)
+        steps = self._steps
+        plan = schedules.plan_for_step(steps.job, when, content, timezone, when_busy)
+        taken = steps.key("spawn", key)
+
+        def created(commit: Commit, id: str) -> None:
+            commit.put_step(self.task_id, f"scheduled/:{id}", self._resumes_from())
+
+        async def handle() -> TaskHandle[None]:
+            core = self._job.core
+            id = await steps.spawn(taken, core.kinds[SCHEDULE_KIND], plan, True, created)
+            if self._reached is not None:
+                self._reached.add(id)
+            return TaskHandle(core, id, None, steps)
+
+        return handle()
+
+    def _resumes_from(self) -> bytes:
+        """A digest of the checkpoint from which a rerun would start now."""
+        return encode_record(hashlib.sha256(NULL if self._call else self._job.task.checkpoint).hexdigest()[:16])
+
+    def _is_ahead(self, id: str) -> bool:
+        """Whether a rerun has yet to come to the step that made a schedule, and could take that for an old one."""
+        made_from = self._job.core.steps.of(self.task_id).get(f"scheduled/:{id}")
+        if made_from is None or self._reached is None:
+            return False
+        return id not in self._reached and made_from == self._resumes_from()
 
     def schedules(self) -> list[ScheduleRecord]:
-        return schedules_among(list(self._job.core.tree.tasks.values()), self.conversation_id)
+        found = schedules_among(list(self._job.core.tree.tasks.values()), self.conversation_id)
+        return [schedule for schedule in found if not self._is_ahead(schedule.id)]
 
     async def unschedule(self, id: str) -> None:
-        if any(schedule.id == id for schedule in self.schedules()):
+        if (task := self._job.core.tree.tasks.get(id)) is None or task.marked:
+            return
+        if task.kind != SCHEDULE_KIND or task.conversation != self.conversation_id:
+            raise NotFound(f"Task {id} is no schedule of this conversation, so it goes on. harness.abort() ends any.")
+        if not self._is_ahead(id):
             await self._steps.job.core.abort(id)
 
     def transaction(
@@ -311,6 +345,7 @@ class HookContext(TaskContext):
 
     def __init__(self, calls: Calls, job: Job, scope: Scope) -> None:
         super().__init__(job, scope, calls, calls.active.get(job.id))
+        self._reached = None
         self.end()
 
     @property

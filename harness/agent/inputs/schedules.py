@@ -8,7 +8,6 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-from collections.abc import Coroutine
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, get_args
@@ -30,7 +29,6 @@ from perdure.core.commit import Commit
 from perdure.core.core import Core
 from perdure.core.errors import InvalidValue, LimitExceeded
 from perdure.core.job import Job
-from perdure.core.steps import Steps
 from perdure.core.transactions import Spawnable
 from perdure.storage import spent_keys
 from perdure.storage.records import NULL, Outcome, StoredConversation, Task, encode_record
@@ -177,20 +175,11 @@ async def of_tasks(
     return await _for_host(core, plan, None, key, replacing)
 
 
-def as_step(
-    steps: Steps, when: When, content: Content, timezone: str, key: str | None, when_busy: OnBusy
-) -> Coroutine[Any, Any, TaskHandle[None]]:
-    """Schedule inputs to the conversation of a tool or task. A rerun finds the same schedule."""
-    core = steps.job.core
-    if steps.job.task.conversation is None:
+def plan_for_step(job: Job, when: When, content: Content, timezone: str, when_busy: OnBusy) -> bytes:
+    """The input of a schedule that submits to the conversation of a tool or task."""
+    if job.task.conversation is None:
         raise InvalidValue("This task has no conversation to submit to. Use harness.schedule() to start tasks instead.")
-    plan = encode_record(_input_plan(core, when, content, timezone, when_busy))
-    taken = steps.key("spawn", key)
-
-    async def handle() -> TaskHandle[None]:
-        return TaskHandle(core, await steps.spawn(taken, core.kinds[SCHEDULE_KIND], plan, True), None, steps)
-
-    return handle()
+    return encode_record(_input_plan(job.core, when, content, timezone, when_busy))
 
 
 class ScheduleKind(kinds.Kind):
