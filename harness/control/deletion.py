@@ -74,15 +74,9 @@ async def _survey(core: Core, root: str) -> tuple[list[str], dict[str, StoredCon
     for caller in (records[root].owner, *(run.owner for run in core.tree.lane(root))):
         if (owner := core.tree.tasks.get(caller or "")) is not None:
             raise ConversationBusy(f"Conversation {root!r} is in use by task {owner.id}. Abort that, or wait for it.")
-    owned: dict[str | None, list[str]] = {}
-    for id, record in records.items():
-        # Not by its owner, which may have been pruned.
-        if record.owner is not None:
-            owned.setdefault(next((above.conversation for above in settings_of(record).above), None), []).append(id)
-    doomed = [root]
-    for id in doomed:
-        doomed += owned.get(id, ())
-    return doomed, records
+    # Not by their owners or the subagents between, which may have been pruned.
+    lines = {id: [each.conversation for each in settings_of(r).above] for id, r in records.items() if r.owner}
+    return [root, *sorted((id for id in lines if root in lines[id]), key=lambda id: len(lines[id]))], records
 
 
 def _unfinished(core: Core, conversations: list[str]) -> list[Task]:

@@ -1,6 +1,7 @@
 import asyncio
 import random
 import re
+from datetime import timedelta
 
 import pytest
 from msgspec import Struct
@@ -9,7 +10,8 @@ from perdure import Agent, App, Context, ConversationBusy, Document, Harness, No
 from perdure.control.client import connect
 from perdure.storage.sqlite import upkeep as sqlite_upkeep
 from perdure.storage.stores import open_storage
-from perdure.testing import ScriptedModel, call
+from perdure.testing import ScriptedModel, call, reply
+from perdure.tools import subagent
 from support import ask, calling, tool_messages
 
 
@@ -151,6 +153,20 @@ async def test_subagents_documents_and_long_outputs_go_too_but_for_what_a_fork_r
         assert [document.value for document in await control.documents("fork")] == [{"text": "remember"}]
         await control.delete("fork")
     assert set((await rows(store)).values()) == {0}
+
+
+async def test_a_subagent_goes_too_though_the_one_between_was_pruned(store):
+    @tool(replay="safe")
+    async def remind(ctx: Context) -> None:
+        await ctx.schedule("0 0 1 1 *", "Happy new year")
+
+    inner = Agent(ScriptedModel([reply(call("remind")), "Set."]), name="inner", tools=[remind])
+    middle = Agent(ScriptedModel([reply(call("inner", {"task": "a"})), "Set."]), name="middle", tools=[subagent(inner)])
+    async with Harness.open(store, calling(call("middle", {"task": "a"}), tools=[subagent(middle)])) as harness:
+        await ask(harness)
+        assert (await harness.prune(older_than=timedelta(0))).conversations == 1
+        assert len(await connect(harness).delete("main", force=True)) == 2
+        assert await harness.tasks() == []
 
 
 async def test_a_fork_in_the_middle_of_a_run_defers_the_deletion(store, mailer):
