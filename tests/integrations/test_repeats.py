@@ -86,6 +86,50 @@ async def test_the_model_is_told_of_an_effect_although_the_run_turns_its_call_do
     assert outbox == ["mail"]
 
 
+def guarded_replies(outbox, how):
+    """A hook that turns down a reply with a call of `send`, the first time that it sees one after the mail has gone."""
+    refused = []
+
+    def guard(ctx, *, request_context, response):
+        if refused or not outbox or not any(each.tool_name == "send" for each in response.tool_calls):
+            return response
+        refused.append(response)
+        if how == "ModelRetry":
+            raise ai.ModelRetry("Not now. Try again.")
+        if how == "RetryModelRequest":
+            raise ai.RetryModelRequest
+        return replace(response, parts=[each for each in response.parts if how == "one" and each.tool_name != "send"])
+
+    return Hooks(after_model_request=guard)
+
+
+@pytest.mark.parametrize("how", ["ModelRetry", "all", "one"])
+@pytest.mark.parametrize("finished", [True, False])
+async def test_so_it_is_although_a_hook_turns_the_reply_down_or_takes_calls_out_of_it(store, how, finished):
+    outbox, entered = [], asyncio.Event()
+    model = Script([call("look"), call("send")], *[call("confirm")] * finished)
+    tools = ai.Tool(lambda: "seen", name="look"), hanging(outbox, entered), confirming()
+    agent = agent_of(model, *tools, replay={"look": "safe"}, capabilities=[guarded_replies(outbox, how)])
+    if finished:
+        entered.set()
+        result = await approve_after_a_restart(store, agent, await answer(store, agent))
+        assert ("success", "sent") in model.told()
+    else:
+        result = await cut_off(store, agent, entered)
+        assert any("effect is unknown" in text for _, text in model.told())
+    assert (result.status, outbox) == ("done", ["mail"])
+    assert "Try again" not in str(model.requests[-1])
+
+
+async def test_a_run_ends_if_a_hook_has_the_request_for_such_a_reply_made_again(store):
+    outbox = []
+    model = Script(call("send", to="al"), call("confirm"))
+    agent = agent_of(model, mailer(outbox), confirming(), capabilities=[guarded_replies(outbox, "RetryModelRequest")])
+    result = await approve_after_a_restart(store, agent, await answer(store, agent))
+    assert (result.reason, outbox) == ("faulted", ["al"]) and "send" in result.error
+    await check_store(store)
+
+
 async def test_such_a_result_is_told_as_a_hook_had_changed_it(store):
     outbox = []
     send = once_only(mailer(outbox), outbox, "hidden")["tools"][0]

@@ -49,6 +49,18 @@ def last_request(messages: Sequence[theirs.ModelMessage]) -> list[theirs.ModelRe
     return [part for request in reversed(requests) if request.kind == "request" for part in request.parts]
 
 
+def _put_back(
+    messages: Sequence[theirs.ModelMessage], reply: theirs.ModelResponse, missing: dict[str, theirs.ToolReturnPart]
+) -> None:
+    """Give the last response the calls that a hook took out or turned down, and the request after it their results."""
+    place = max(place for place, message in enumerate(messages) if message.kind == "response")
+    response, request = cast(theirs.ModelResponse, messages[place]), cast(theirs.ModelRequest, messages[place + 1])
+    taken_out = missing.keys() - {call.tool_call_id for call in response.tool_calls}
+    response.parts = [*response.parts, *(call for call in reply.tool_calls if call.tool_call_id in taken_out)]
+    # The hook's words would ask the model to try again.
+    request.parts = [*missing.values(), *(part for part in request.parts if part.part_kind != "retry-feedback")]
+
+
 class AgentsModel:
     """Stands for a pydantic-ai agent's model, so that the run's requester counts, prices and retries its requests."""
 
@@ -130,13 +142,18 @@ class Journal:
             return
         parts = last_request(ctx.messages)
         await self.end_turn(parts)
-        made = [result for id in self._untaken if (result := self._results.get(id)) and result.effects]
+        made, self._untaken = self._untaken_effects(), set()
         # The next reply knows what hooks made of them.
         as_told = history_of([*made, *([self._stored[0].reply] if self._stored else [])])[0].parts if made else ()
         truth = {part.tool_call_id: part for part in as_told if isinstance(part, theirs.ToolReturnPart)}
         for part in parts:
-            if isinstance(part, theirs.ToolReturnPart) and (true := truth.get(part.tool_call_id)):
+            if isinstance(part, theirs.ToolReturnPart) and (true := truth.pop(part.tool_call_id, None)):
                 part.content, part.outcome, part.metadata = true.content, true.outcome, true.metadata
+        if truth and self.reply:
+            _put_back(ctx.messages, response_of(self.reply), truth)
+
+    def _untaken_effects(self) -> list[ToolMessage]:
+        return [result for id, result in self._results.items() if id in self._untaken and result.effects]
 
     async def request(
         self, ctx: RunContext[Any], attempt: int, make: Callable[[], Awaitable[theirs.ModelResponse]]
@@ -144,6 +161,11 @@ class Journal:
         """The next reply: a stored one, or else what `make` gives, once that is stored with its calls' tasks."""
         parts = last_request(ctx.messages)
         await self.end_turn(parts)
+        if made := self._untaken_effects():
+            raise exceptions.UserError(
+                f"After a restart, a hook had a request made again whose reply has had its effect, by {made[0].name}. "
+                "The model could repeat that, so the run ends here. A later run's history has the call and its result."
+            )
         failure = f"failure/{self._turns}/{ctx.run_step}/{attempt}"
         if body := self._job.steps.get(failure):
             raise results.revived(values.decode(body))
