@@ -80,6 +80,7 @@ class MessagesReply(Reply):
     def read(self, event: Json) -> None:
         match event.get("type"):
             case "message_start":
+                self.begin()
                 self.answered_by(event["message"].get("model"))
                 self._count(event["message"].get("usage"))
             case "content_block_start":

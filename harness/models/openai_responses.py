@@ -64,6 +64,8 @@ class ResponsesReply(Reply):
         # llama.cpp sends no output_index, and gives a call no id but its call_id.
         key = event.get("output_index", event.get("item_id") or item.get("id") or item.get("call_id"))
         match event.get("type"):
+            case "response.created":
+                self.begin()
             case "response.output_item.added":
                 self._begin_item(key, item)
             case "response.output_item.done":

@@ -9,6 +9,7 @@ from perdure.agent.values.messages import AssistantMessage, Reasoning, Text
 from perdure.agent.values.model import Stream, ToolSpec
 from perdure.agent.values.usage import Usage
 from perdure.models.calls import CallAssembler, Fragment, PartialCall
+from perdure.models.failures import ErrorInReply
 from perdure.models.history import ReplyBlock
 from perdure.models.wire import Json, dump, mend, tool_name
 
@@ -46,6 +47,11 @@ class Reply(ABC):
     @abstractmethod
     def read(self, event: Json) -> None:
         """Take one event, and set `ended` at the one that completes the reply."""
+
+    def begin(self) -> None:
+        """Take a reply's first event. A gateway that retries in mid-stream sends another, and then the calls again."""
+        if self._assembler.calls:
+            raise ErrorInReply("the stream started over after a call.")
 
     def stop(self, reason: str, explanation: str | None = None) -> None:
         """Take the API's reason for the end. A refusal stands, whatever reason follows it."""
@@ -120,9 +126,14 @@ class Reply(ABC):
         self._announced[call] = len(call.pieces)
 
     def _blocks(self) -> Iterator[ReplyBlock]:
+        sent: list[object] = []
         for part in self._parts:
             if isinstance(part, PartialCall):
-                yield self._assembler.finish(part, cut_off=self.was_cut_off)
+                call = self._assembler.finish(part, cut_off=self.was_cut_off)
+                # Some gateways send a call again under another index. Only its id tells that from a second call.
+                if (same := (part.server_id or call.id, call.name, call.arguments, call.problem)) not in sent:
+                    sent.append(same)
+                    yield call
             elif part.is_reasoning and (part.pieces or part.sealed):
                 yield Reasoning(part.text, self._issuer, part.sealed or None)
             elif part.pieces:

@@ -6,7 +6,7 @@ import pytest
 from anthropic import AsyncAnthropic
 from integrations.kit import agent_of
 from models.kit import Recorder, ask, result, user
-from models.server import Answer, capture, http_error
+from models.server import Answer, call_chunk, capture, chat_stream, http_error
 from openai import AsyncOpenAI
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.openai import OpenAIChatModel
@@ -118,3 +118,16 @@ async def test_the_calls_of_a_stream_that_breaks_off_never_run(store, api, model
         async with chat.events():
             outcome = await support.ask(harness)
     assert (outcome.status, sorted(asked), len(server.requests)) == ("done", ["Paris", "Tokyo"], 3), outcome.error
+
+
+@pytest.mark.parametrize("api", ["chat"])
+@pytest.mark.parametrize("whose", ["ours", "theirs"])
+async def test_a_call_that_a_gateway_sends_twice_under_its_id_runs_once(store, model, server, whose):
+    asked = []
+    twice = (call_chunk("get_weather", '{"city": "Paris"}', index=index, id="a") for index in (0, 1))
+    server.answers = [chat_stream(*twice), capture("chat_text")]
+    tool = weather(asked)
+    agent = Agent(as_model(model), tools=[tool]) if whose == "ours" else durable_agent(agent_of(model, tool))
+    async with Harness.open(store, agent) as harness, (await harness.conversation("main")).events():
+        outcome = await support.ask(harness)
+    assert (outcome.status, asked) == ("done", ["Paris"]), outcome.error

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from models.kit import CHAT, MESSAGES, RESPONSES, WEATHER, Recorder, ask, result, user
-from models.server import call_chunk, chat_stream, chunk, messages_stream, responses_stream, sse
+from models.server import Answer, call_chunk, chat_stream, chunk, messages_stream, responses_stream, sse
 
 from perdure.agent.values.usage import Usage
-from perdure.models import ToolSpec
+from perdure.models import ModelError, ToolSpec
 from perdure.models.calls import CallAssembler, Fragment
 
 W, PARIS, TOKYO = "get_weather", '{"city": "Paris"}', '{"city": "Tokyo"}'
@@ -58,6 +58,32 @@ async def test_quirk_gives_two_calls(connect, quirk):
     ]
     assert stream.calls == [(call.id, W) for call in reply.tool_calls]
     assert len({call.id for call in reply.tool_calls if call.id}) == 2
+
+
+def whole_calls(api, *calls):
+    """A reply with these calls, each an id and arguments, and each under an index of its own."""
+    if api is CHAT:
+        return chat_stream(*(call_chunk(W, text, index=n, id=id) for n, (id, text) in enumerate(calls)))
+    if api is RESPONSES:
+        items = ({"type": "function_call", "call_id": id, "name": W, "arguments": text} for id, text in calls)
+        return responses_stream(*items)
+    return messages_stream(*([{"type": "tool_use", "id": id, "name": W, "input": json.loads(x)}] for id, x in calls))
+
+
+@pytest.mark.parametrize(("ids", "count"), [(("a", "a"), 1), (("a", "b"), 2), (("", ""), 2)])
+async def test_a_call_that_a_gateway_sends_twice_under_its_id_is_one_call(api, connect, ids, count):
+    reply = await ask(connect(api, whole_calls(api, *zip(ids, [PARIS, PARIS.replace(" ", "")], strict=True))))
+    assert [call.arguments for call in reply.tool_calls] == [{"city": "Paris"}] * count
+
+
+@pytest.mark.parametrize("api", [MESSAGES, RESPONSES], ids=["messages", "responses"])
+async def test_a_stream_that_starts_over_after_a_call_is_a_passing_error(api, connect):
+    opening = sse({"type": "response.created", "response": {}}).body * (api is RESPONSES)
+    first, second = (whole_calls(api, (id, PARIS)) for id in "ab")
+    given_up = b"\n\n".join(first.body.split(b"\n\n")[: 3 if api is MESSAGES else 1]) + b"\n\n"
+    with pytest.raises(ModelError, match="started over") as raised:
+        await ask(connect(api, Answer(opening + given_up + opening + second.body)))
+    assert raised.value.retryable
 
 
 def one_call(api, arguments, *, name=W, cut_off=False):

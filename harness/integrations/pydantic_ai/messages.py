@@ -6,7 +6,7 @@ request before it that the transcript doesn't show, such as a prompt to try agai
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -76,10 +76,22 @@ def _shown(response: theirs.ModelResponse) -> AssistantMessage:
     return normalised(AssistantMessage(tuple(blocks), None, usage_of(response.usage), stop_reason), None, _LIMITS)
 
 
+def _each_call_once(parts: Iterable[theirs.ModelResponsePart]) -> Iterator[theirs.ModelResponsePart]:
+    """Some gateways send a call twice. Only its id tells that from a second call."""
+    sent: list[ToolCall] = []
+    for part in parts:
+        if isinstance(part, theirs.ToolCallPart) and part.tool_call_id:
+            if (call := _call_of(part)) in sent:
+                continue
+            sent.append(call)
+        yield part
+
+
 def reply_of(response: theirs.ModelResponse, **more: Any) -> AssistantMessage:
     """The reply to store. `more` is sealed with it. Calls whose ids were missing or taken get new ones, in both."""
     if response.state == "incomplete" and response.finish_reason is None:
         raise ModelConnectionError(response.model_name or "", "The stream ended before the reply did.")
+    response.parts = list(_each_call_once(response.parts))
     reply = _shown(response)
     for part, call in zip(response.tool_calls, reply.tool_calls, strict=True):
         part.tool_call_id = call.id
