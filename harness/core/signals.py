@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from perdure.core import states, values
 from perdure.core.clock import resolve
-from perdure.core.errors import InvalidValue
+from perdure.core.errors import CannotMigrate, InvalidValue
 from perdure.core.job import Job, Waiter, signal_step
 
 if TYPE_CHECKING:
@@ -70,6 +70,11 @@ def put(core: Core, commit: Commit, task: Task, key: str, value: bytes) -> bool:
     return woken is not task
 
 
+def accepted_step(key: str) -> str:
+    """The name of the step which says that the application's code has been given a signal."""
+    return f"accepted/:{key}"
+
+
 def _waiters(core: Core, task_id: str, key: str) -> list[Waiter]:
     job = core.scheduler.jobs.get(task_id)
     return [waiter for waiter in job.waiters if waiter.signal == key] if job else []
@@ -101,6 +106,9 @@ async def receive(job: Job, key: str, type: Any, deadline: float | None = None, 
         try:
             value = decode(stored)
         except InvalidValue as error:
+            # An earlier run has acted on it, so a wait for another value or a timeout would take a second path.
+            if accepted_step(key) in job.steps:
+                raise CannotMigrate(f"{error}. It did when it was received, so let the type accept it again") from None
             log.warning("%s. It is dropped, and the wait goes on.", error)
             if job.steps.get(name) is stored:
                 with job.commit() as commit:

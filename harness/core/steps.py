@@ -135,6 +135,10 @@ class Steps:
             self._received.add(signal_step(key))
             raise
         self._received.add(signal_step(key))
+        if (accepted := signals.accepted_step(key)) not in self.job.steps:
+            # Not waited for: whatever the code does with the value is stored after it.
+            with self.job.commit() as commit:
+                commit.put_step(self._job.id, accepted, b"true")
         return value
 
     def note_received(self, commit: Commit) -> None:

@@ -1,6 +1,7 @@
 """Signals and their answers."""
 
 import asyncio
+from dataclasses import dataclass
 
 import pytest
 from core.rig import Tap, crash, forever, listener, opened, status, turns
@@ -59,6 +60,41 @@ async def test_bad_early_signal_is_reported_when_consumed_and_the_wait_goes_on(s
         assert "Signal 'second'" in caplog.text and "Expected `int`" in caplog.text
         assert await harness.signal(handle.id, "second", 2) == "delivered"
         assert await handle.wait() == [1, 2]
+
+
+async def test_a_received_signal_that_no_longer_fits_stalls_its_task_and_is_kept(store):
+    past = []
+
+    @dataclass
+    class Slot:
+        day: int
+
+        def __post_init__(self):
+            if self.day in past:
+                raise ValueError("that day has passed")
+
+    @task("book")
+    async def book(ctx: Context, _: None) -> int:
+        slot = await ctx.wait_signal("slot", Slot)
+        await ctx.wait_signal("over")
+        return slot.day
+
+    async with opened(store, book) as harness:
+        id = (await harness.spawn(book, None)).id
+        await harness.signal(id, "slot", {"day": 1})
+        await harness.idle()
+        await crash(harness)
+    past.append(1)
+    async with opened(store, book) as harness:
+        await harness.signal(id, "over", None)
+        await harness.idle()
+        assert await status(harness, id) == "stalled"
+        assert "that day has passed" in (await harness.task(id)).reason
+        assert await harness.signal(id, "slot", {"day": 2}) == "duplicate"
+    past.clear()
+    async with opened(store, book) as harness:
+        await harness.idle()
+        assert (await harness.task(id)).outcome.result == 1
 
 
 async def test_signal_stored_without_the_applications_code_is_acted_on_by_the_next_writer(store):
