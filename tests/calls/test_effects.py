@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
 from itertools import count
+from typing import Annotated
 from uuid import UUID, uuid4
 
 import pytest
 from calls.kit import Stop, begin, calls_of, codes, crash, finish, opened, run
 from msgspec import Struct
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from perdure import Agent, App, Context, Diagnostic, Rewrite, Tool, ToolOutput, Usage, before_tool, task, tool
 from perdure.agent.calls import handover
@@ -210,6 +211,63 @@ async def test_repeat_is_recognised_though_its_type_fills_in_the_day(store, lett
     assert await waits_for(store, Agent(ScriptedModel(insistent), tools=[send])) == ["repeat"]
 
 
+@dataclass
+class Refund:
+    id: str | None = None
+    currency: str | None = None
+
+    def __post_init__(self):
+        self.id, self.currency = self.id or uuid4().hex, self.currency or "EUR"
+
+
+class Item(BaseModel):
+    name: str
+    count: int = 1
+
+
+@tool
+def settle(
+    refund: Refund | None = None,
+    items: Annotated[list[Item], AfterValidator(lambda items: sorted(items, key=lambda item: item.name))] = (),
+    stock: dict[Annotated[str, AfterValidator(str.lower)], int] | None = None,
+):
+    return LOST
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second", "same"),
+    [
+        ("refund", {}, {"id": None}, True),
+        ("refund", {"currency": None}, {}, True),
+        ("refund", {}, {"currency": "EUR"}, True),
+        ("refund", {"currency": "EUR"}, {}, True),
+        ("refund", {}, {"currency": "NOK"}, False),
+        ("refund", {"id": "a"}, {"id": "b"}, False),
+        ("items", [{"name": "b", "count": 2}, {"name": "a"}], [{"name": "a"}, {"name": "b", "count": 2}], True),
+        ("stock", {"TEA": 1}, {"tea": 1}, True),
+        ("stock", {"TEA": 1}, {"TEA": 2}, False),
+    ],
+)
+async def test_repeat_is_recognised_though_its_type_fills_in_or_rearranges(store, name, first, second, same):
+    agent = in_turns(call("settle", {name: first}), call("settle", {name: second}), tools=[settle])
+    assert await waits_for(store, agent) == ["repeat"] * same
+
+
+async def test_the_very_same_call_is_recognised_though_a_hook_and_a_validator_both_change_it(store):
+    days = []
+
+    @tool
+    def post(text: Annotated[str, AfterValidator(lambda text: f"Day {len(days)}: {text}")], user: str = ""):
+        return LOST
+
+    def insistent(request):
+        days.append(request.turn)
+        return reply(call("post", {"text": "hello"})) if request.turn < 2 else "done"
+
+    sign = before_tool(lambda call: Rewrite(call.arguments | {"user": "ann"}))
+    assert await waits_for(store, Agent(ScriptedModel(insistent), tools=[post], hooks=[sign])) == ["repeat"]
+
+
 async def test_repeat_is_recognised_by_a_schemas_defaults(store):
     schema = {"type": "object", "properties": {"n": {"type": "number"}, "unit": {"default": "kr"}}}
     remote = Tool.from_schema(lambda ctx, arguments: LOST, schema, lambda arguments: None, name="remote")
@@ -232,7 +290,7 @@ async def test_repeat_is_recognised_though_a_hook_makes_each_call_differ(store):
 
 async def test_fingerprint_of_format_1_still_guards(store, monkeypatch):
     released = hashlib.sha256(b'["transfer",{"amount":5.0,"to":null}]').hexdigest()[:24]
-    monkeypatch.setattr(handover, "fingerprint", lambda *ignored: released)
+    monkeypatch.setattr(handover, "_fingerprints", lambda *ignored: (released,))
     agent = in_turns(*[call("transfer", {"to": None, "amount": 5.0})] * 2, tools=[transfer])
     assert await waits_for(store, agent) == ["repeat"]
 

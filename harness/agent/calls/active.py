@@ -20,7 +20,6 @@ from perdure.agent.records.calls import (
     CallState,
     NestedInput,
     NoticeInput,
-    fingerprint,
     plain,
     shows_progress,
 )
@@ -165,9 +164,5 @@ class ActiveCall:
         caller = self.core.tree.tasks.get(self.owner)
         return unknown_around(self.core, caller) if caller else ()
 
-    def _fingerprints(self) -> set[str]:
-        state = self.state
-        # An effect that was recorded without its tool, as all are in format 1, is known by its exact JSON.
-        signatures = (None, self.tool.signature if self.tool else None)
-        spellings = (state.as_made, state.arguments)
-        return {fingerprint(state.name, each, signature) for each in spellings for signature in signatures}
+    def _fingerprints(self) -> tuple[str, ...]:
+        return self.state.fingerprints(self.tool.signature if self.tool else None)

@@ -16,7 +16,6 @@ from perdure.agent.records.calls import (
     NestedInput,
     Receipt,
     call_step,
-    fingerprint,
 )
 from perdure.agent.records.effects import combined, results_among
 from perdure.agent.values.messages import Diagnostic, Effect, ToolMessage, text_of
@@ -44,15 +43,12 @@ _REPORTS = (
 
 
 def _fingerprints(state: CallState, tool: AnyTool | None) -> tuple[str, ...]:
-    """Those that differ of a call as it was made, as it ran, and as its exact JSON, which no upgrade reads anew."""
-    signature = tool.signature if tool else None
-    ways = ((state.as_made, signature), (state.arguments, signature), (state.as_made, None))
-    return tuple(dict.fromkeys(fingerprint(state.name, *way) for way in ways))
+    return state.fingerprints(tool.signature if tool else None)
 
 
 def unknown_effect(input: CallInput, state: CallState, tool: AnyTool | None) -> tuple[Effect, ...]:
     made, *ran = _fingerprints(state, tool)
-    return (Effect(input.call_id, state.name, "unknown", made, ran[0] if ran else None),)
+    return (Effect(input.call_id, state.name, "unknown", made, " ".join(ran) or None),)
 
 
 def hand_over(

@@ -129,6 +129,15 @@ class CallState(Struct, frozen=True, omit_defaults=True, gc=False):
     def as_made(self) -> Raw:
         return self.arguments if self.made == NULL else self.made
 
+    def fingerprints(self, signature: Signature | None) -> tuple[str, ...]:
+        """Those that differ of the call as it was made and as it runs. A repeat shares one of them.
+
+        Each is read without what its types fill in, with that, and as its exact JSON, which no upgrade reads anew.
+        """
+        spellings = (self.arguments,) if self.made == NULL else (self.made, self.arguments)
+        ways = ((signature, False), (signature, True), (None, False))
+        return tuple(dict.fromkeys(fingerprint(self.name, each, *way) for way in ways for each in spellings))
+
     def decoded(self, signature: Signature) -> dict[str, Any]:
         """The arguments as the tool had them. Raises if an effect may go by a value that can't be had again."""
         arguments = signature.decode(self.arguments)
@@ -240,7 +249,7 @@ def plain(arguments: Raw) -> dict[str, Any]:
     return decoded if isinstance(decoded, dict) else {}
 
 
-def fingerprint(name: str, arguments: Raw, signature: Signature | None = None) -> str:
+def fingerprint(name: str, arguments: Raw, signature: Signature | None = None, filled: bool = False) -> str:
     """A call's digest, the same for all arguments that mean the same to a signature, or else of the exact JSON."""
-    meant = signature.meaning(arguments) if signature else plain(arguments)
+    meant = signature.meaning(arguments, filled) if signature else plain(arguments)
     return hashlib.sha256(msgspec.json.encode([name, meant], order="sorted")).hexdigest()[:24]

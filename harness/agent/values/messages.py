@@ -73,8 +73,8 @@ class Diagnostic(Struct, frozen=True, gc=False):
 class Effect(Struct, frozen=True, omit_defaults=True, gc=False):
     """What became of a call that may have changed the world.
 
-    An `unknown` one has a `fingerprint` of its tool and arguments, by which a repeat is recognised, and a second in
-    `ran_as` if they were changed or respelled before it ran. `within` has the fingerprints of the calls above it.
+    An `unknown` one has a `fingerprint` of its tool and arguments, by which a repeat is recognised. If they were
+    changed or respelled before it ran, `ran_as` has more, parted by spaces. `within` has those of the calls above it.
     """
 
     call_id: str

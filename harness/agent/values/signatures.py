@@ -40,7 +40,7 @@ class Signature:
     # Of a function that takes plain JSON and decodes that itself: how it does.
     typed: Callable[[dict[str, Any]], Any] | None = None
 
-    def meaning(self, arguments: msgspec.Raw) -> Any:
+    def meaning(self, arguments: msgspec.Raw, filled: bool = False) -> Any:
         """Arguments as JSON in one spelling: as the function gets them, less defaults, and with 5 for 5.0."""
         given = values.decode(arguments)
         if not isinstance(given, dict):
@@ -53,9 +53,9 @@ class Signature:
         written, respelled = given, defaults
         if self.names:
             with contextlib.suppress(Exception):  # They may not have been repaired yet.
-                given = self._meant(written)
+                given = self._meant(written, filled)
                 if spelled_out := {name: defaults[name] for name in written.keys() & defaults.keys()}:
-                    respelled = self._meant(written | spelled_out)
+                    respelled = self._meant(written | spelled_out, filled)
         else:
             with contextlib.suppress(Exception):  # The schema is another program's, and may be malformed.
                 given = in_one_spelling(given, self.parameters, self.parameters)
@@ -65,10 +65,10 @@ class Signature:
             if name not in defaults or (name in written and value not in (defaults[name], respelled.get(name, ...)))
         }
 
-    def _meant(self, given: dict[str, Any]) -> Any:
+    def _meant(self, given: dict[str, Any], filled: bool) -> Any:
         data = msgspec.json.encode(given)
         decoded = self.decode(data)
-        return values.plain(meant(decoded, self.decode(data) if self.varies else decoded, given))
+        return values.plain(meant(decoded, self.decode(data) if self.varies else decoded, given, filled))
 
 
 def type_hints(function: Callable[..., Any]) -> dict[str, Any]:
