@@ -25,10 +25,10 @@ class Gateway(BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if request["method"] == "tools/call":
+        if request["method"] == "tools/call" and "body" in request["params"]["arguments"]:
             self.respond(**request["params"]["arguments"])
         elif "id" in request:
-            result = RESULTS.get(request["method"])
+            result = RESULTS.get(request["method"]) or request.get("params", {}).get("arguments")
             outcome = {"result": result} if result else {"error": {"code": -32601, "message": "No such method"}}
             self.respond(200, "application/json", json.dumps({"jsonrpc": "2.0", "id": request["id"], **outcome}))
         else:
@@ -57,6 +57,12 @@ async def test_a_call_whose_answer_a_gateway_replaces_has_an_unknown_effect(stor
     model = Script(call("send", status=status, kind=kind, body=""))
     result = await answer(store, agent_of(model, toolsets=[MCPToolset(url, id="mail", init_timeout=100)]))
     assert "effect is unknown" in result.tool_calls[0].error
+
+
+async def test_so_it_has_if_its_result_breaks_the_protocols_rules(store, url):
+    model = Script(call("send", content="sent"), call("send", content="sent"))
+    result = await answer(store, agent_of(model, toolsets=[MCPToolset(url, id="mail", init_timeout=100)]))
+    assert [approval.reason for approval in result.approvals] == ["repeat"]
 
 
 async def test_so_it_has_if_the_toolset_raises_its_errors(store, url):

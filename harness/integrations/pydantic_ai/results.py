@@ -11,6 +11,7 @@ import sys
 import zlib
 from typing import Any
 
+from pydantic import ValidationError
 from pydantic_ai.durable_exec._model_error_codec import decode_model_error, encode_model_error
 from pydantic_ai.exceptions import ModelAPIError, ModelRetry, ToolRetryError
 
@@ -28,6 +29,7 @@ _LOST_SIGHT = re.compile(
     # The MCP SDK's words for what came in the answer's place, such as a gateway's 504.
     r"|Server returned an error response|Unexpected content type: |Failed to parse (JSON response|SSE message): "
     r"|server answered a request with 202|Server response contains undecodable text"
+    r"|\d+ validation errors? for .*(CallTool|ListTools)Result"
 )
 
 
@@ -58,7 +60,8 @@ def lost_sight(refusal: Exception) -> ToolOutput | None:
     """The result of a call whose effect is unknown, if that lies behind a request to try again or an MCP error."""
     # With `tool_error_behavior="error"` the SDK's own exception comes. It goes by name, as the SDK is optional.
     is_from_mcp = type(refusal).__name__.lower() == "mcperror"
-    if (is_from_mcp or isinstance(refusal, ModelRetry | ToolRetryError)) and _LOST_SIGHT.match(why := str(refusal)):
+    is_retried = isinstance(refusal, ModelRetry | ToolRetryError | ValidationError)
+    if (is_from_mcp or is_retried) and _LOST_SIGHT.match(why := str(refusal)):
         note = Diagnostic("error", "interrupted", clean(f"{why.rstrip('.')}. {UNKNOWN_EFFECT}"))
         return ToolOutput(is_error=True, diagnostics=[note])
     return None
