@@ -240,7 +240,7 @@ class Context(Injected, ABC, Generic[Deps]):
 
     @abstractmethod
     async def unschedule(self, id: str) -> None:
-        """End one of this conversation's schedules. Nothing happens if it has ended already."""
+        """End one of this conversation's schedules, unless it has ended already. Another's raises `NotFound`."""
 
     @overload
     def transaction(
