@@ -103,9 +103,12 @@ def _swap(draft: Path, store: Path) -> Path | None:
         # Not renamed: an application that found no store would start an empty one.
         shutil.copy(store, kept)
         system.sync(kept)
+        # The witness also stays, since the backup's first writer counts on from it.
+        with suppress(FileNotFoundError):
+            shutil.copy(file.beside(store, ".witness"), file.beside(kept, ".witness"))
     publish(draft, store)
     file.beside(store, "-shm").unlink(missing_ok=True)
-    for suffix in ("-journal", "-wal", ".witness"):
+    for suffix in ("-journal", "-wal"):
         with suppress(FileNotFoundError):
             file.beside(store, suffix).rename(file.beside(kept, suffix))
     system.sync(store.parent)

@@ -89,8 +89,11 @@ class SqliteStorage(Storage):
             self._foresees_hold = bool(found)
             return
         if found or marks.backup:
+            # Ahead of the file that was here before, so that this one's commits are missed if that is put back.
+            last = witness.Witness.read(path)
+            syncs = 1 + max(marks.syncs, last.syncs if last else 0)
             # Stored before the takeover, which replaces the evidence.
-            await holds.hold(self, **await holds.unused_ids(self), doubt=self.doubt, backup=0)
+            await holds.hold(self, **await holds.unused_ids(self), doubt=self.doubt, backup=0, syncs=syncs)
         if self.doubt:
             log.warning("%s: %s", self.name, holds.WARNINGS[self.doubt])
         await self.call(lambda db: self._take_over(db, lock))

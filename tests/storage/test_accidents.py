@@ -485,6 +485,36 @@ async def test_backup_put_over_a_closed_store_counts_as_restored_however_little_
     assert "restored from a backup" in ((await site.control.status()).warning or "")
 
 
+@pytest.mark.parametrize("how", ["restore", "backup put by hand", "plain copy put by hand"])
+async def test_store_that_is_put_back_after_an_older_one_has_worked_in_its_place_is_noticed(site, how):
+    await site.pay("a")
+    if "plain" in how:
+        shutil.copy(site.store, site.backup)
+    else:
+        await site.control.backup(site.backup)
+    await site.pay(*"bcdefgh")
+    await site.control.send("main", "queued")
+    if how == "restore":
+        _, kept = await site.control.restore(site.backup)
+    else:
+        kept = site.store.rename(site.side(".aside"))
+        shutil.copy(site.backup, site.store)
+    await site.control.release()
+    await site.pay("late")
+    os.replace(kept, site.store)
+    await site.assert_behind("late")
+
+
+async def test_store_that_is_put_back_before_the_restored_one_had_a_writer_raises_no_alarm(site):
+    await site.pay("a")
+    await site.control.backup(site.backup)
+    await site.pay("b")
+    _, kept = await site.control.restore(site.backup)
+    await site.control.status()
+    os.replace(kept, site.store)
+    await site.assert_sound("a", "b")
+
+
 async def test_backup_that_is_simply_opened_reuses_no_id(site):
     await site.pay("a")
     await site.control.backup(site.backup)
