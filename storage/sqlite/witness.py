@@ -56,7 +56,9 @@ class Marks(NamedTuple):
         """As the file has them without its log. None if it can't be read so, as in the middle of a checkpoint."""
         with suppress(sqlite3.Error), closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as db:
             db.execute("PRAGMA writable_schema = ON")
-            return cls.read(db)
+            # A power cut can tear a page, which may then read as other rows, with no error.
+            if db.execute("PRAGMA integrity_check(counters)").fetchall() == [("ok",)]:
+                return cls.read(db)
         return None
 
 

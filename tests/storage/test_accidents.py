@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import random
 import re
 import shutil
 import sqlite3
@@ -655,6 +656,23 @@ async def test_power_cut_that_loses_only_unsynced_commits_raises_no_alarm(site, 
     if witness == "lagging":
         (cut / "s.db.witness").write_bytes(early)
     await site.assert_sound("slow", store=cut / "s.db")
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_power_cut_that_tears_the_writers_mark_in_a_checkpoint_raises_no_alarm(site, tmp_path, monkeypatch, seed):
+    # What a torn page reads as depends on the random ids in it.
+    monkeypatch.setattr(guard.secrets, "randbits", random.Random(seed).getrandbits)
+    await site.pay("a")
+    async with site.open() as harness:
+        await payer.pay(harness, "b")
+        # As in `gc`, which moves the rows within their page.
+        await harness._core.storage.fetch("VACUUM")
+        cut = shutil.copytree(site.store.parent, tmp_path / "cut", ignore=shutil.ignore_patterns("*.sock"))
+    # The counters are on the second page, of which all but the first sector reaches the disk.
+    with (cut / "s.db").open("r+b") as file:
+        file.seek(4096 + 512)
+        file.write(site.store.read_bytes()[4096 + 512 : 2 * 4096])
+    await site.assert_sound("a", "b", store=cut / "s.db")
 
 
 @pytest.mark.parametrize("has_lost_commits", [False, True])
