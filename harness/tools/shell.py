@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -61,6 +62,8 @@ def shell_tool(root: Root, *, approval: bool = True) -> AnyTool:
         failures = [error("tool_error", f"The command exited with status {status}.")] if status else []
         return ToolOutput(details={"exit_status": status}, is_error=bool(status), diagnostics=failures)
 
+    # A model's usual answer to a timeout is the same command with a longer one.
+    shell.signature = replace(shell.signature, incidental=("timeout",))
     return shell
 
 

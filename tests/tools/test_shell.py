@@ -10,6 +10,7 @@ from tools.kit import caller, is_alive, until
 
 from perdure import system
 from perdure.system.posix import _belongs_to_call
+from perdure.testing import call, reply
 from perdure.tools import shell_tool
 
 
@@ -58,6 +59,14 @@ async def test_timeout_kills_the_group_and_the_effect_is_unknown(use, tmp_path):
     assert result.diagnostics[-1].code == "timeout" and "effect is unknown" in result.text
     assert [effect.state for effect in result.effects] == ["unknown"]
     await until(lambda: not is_alive(int((tmp_path / "child").read_text())))
+
+
+@pytest.mark.parametrize("more", [{"timeout": 1}, {"timeout": "1"}, {}])
+async def test_repeat_with_only_another_timeout_needs_approval(tmp_path, more):
+    tries = [reply(call("shell", {"command": "sleep 2", **each})) for each in ({"timeout": 0.01}, more)]
+    async with caller(shell_tool(tmp_path, approval=False), model=[*tries, "done"]) as use:
+        result = await (await use.chat.submit("Go")).wait()
+    assert [approval.reason for approval in result.approvals] == ["repeat"]
 
 
 @pytest.mark.parametrize("victim", ["$$", "$PPID"], ids=["shell", "leader"])

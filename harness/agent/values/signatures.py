@@ -39,12 +39,15 @@ class Signature:
     varies: bool = False
     # Of a function that takes plain JSON and decodes that itself: how it does.
     typed: Callable[[dict[str, Any]], Any] | None = None
+    # The arguments that don't make it another call, such as how long it may take.
+    incidental: tuple[str, ...] = ()
 
     def meaning(self, arguments: msgspec.Raw, filled: bool = False) -> Any:
         """Arguments as JSON in one spelling: as the function gets them, less defaults, and with 5 for 5.0."""
         given = values.decode(arguments)
         if not isinstance(given, dict):
             return given
+        given = {name: value for name, value in given.items() if name not in self.incidental}
         known = self.parameters.get("properties", {})
         defaults = {
             name: each["default"] for name, each in known.items() if isinstance(each, dict) and "default" in each
