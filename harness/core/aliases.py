@@ -25,7 +25,7 @@ def validated(cls: Any, plain: Any) -> Any:
 @lru_cache(maxsize=1024)
 def _has_aliases(cls: Any) -> bool:
     """At any depth. One that isn't fully defined yet can't tell."""
-    schema = cls.__pydantic_core_schema__
+    schema = getattr(cls, "__pydantic_core_schema__", None)
     return not isinstance(schema, dict) or any(
         f"{sort}_alias" in str(schema) for sort in ("validation", "serialization")
     )
