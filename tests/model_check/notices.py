@@ -24,11 +24,11 @@ class Notices:
 
     def sent(self, task, notice, key):
         model, id, input = self._model, task["id"], task["input"]
-        queue = [other for other in model.live() if is_notice(other)]
-        queue = [number(other["id"]) for other in queue if other.get("conversation") == task.get("conversation")]
+        top = self._addressee(task)
+        queue = [number(other["id"]) for other in model.live() if is_notice(other) and self._addressee(other) == top]
         model.expect(number(id) == min(queue), f"notice {id} went out of turn")
         model.expect(self._keys.setdefault(_subject(task), key) == key, f"notice {id} would arrive twice")
-        model.expect(notice.conversation_id == task.get("conversation"), f"notice {id} went to a stranger")
+        model.expect(notice.conversation_id == top, f"notice {id} went to a stranger")
         if notice.kind == "approval":
             model.expect(notice.approval.task_id == input["about"], f"notice {id} tells of another call")
             return
@@ -36,9 +36,12 @@ class Notices:
         # An input that was given up before its turn came has had no run.
         end = result_of(run)
         is_true = (result.run_id, result.reason) == (run["id"] if "index" in end else None, end.get("reason"))
-        model.expect(is_true and notice.conversation_id == run["conversation"], f"notice {id} tells of another run")
+        model.expect(is_true and top == self._addressee(run), f"notice {id} tells of another run")
         if result.status == "done" and not model.retention.may_be_erased(run["conversation"]):
             model.expect(result.text in (f"r{node}", "noted"), f"notice {id} has the answer {result.text!r}")
+
+    def _addressee(self, task):
+        return self._model.conversations.top(task.get("conversation"))
 
     def check_end(self):
         model = self._model
