@@ -48,7 +48,7 @@ def _fingerprints(state: CallState, tool: AnyTool | None) -> tuple[str, ...]:
 
 def unknown_effect(input: CallInput, state: CallState, tool: AnyTool | None) -> tuple[Effect, ...]:
     made, *ran = _fingerprints(state, tool)
-    return (Effect(input.call_id, state.name, "unknown", made, " ".join(ran) or None),)
+    return (Effect(input.call_id, state.name, "unknown", made, tuple(ran)),)
 
 
 def hand_over(

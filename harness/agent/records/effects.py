@@ -75,7 +75,7 @@ def task_ended(core: Core, commit: Commit, task: Task) -> None:
 
 def fingerprints_in(effects: Iterable[Effect]) -> Iterator[str]:
     for effect in effects:
-        yield from filter(None, (effect.fingerprint, *(effect.ran_as or "").split()))
+        yield from filter(None, (effect.fingerprint, *effect.ran_as))
         yield from (caller + any_call_of(effect.name) for caller in effect.within)
 
 

@@ -74,14 +74,14 @@ class Effect(Struct, frozen=True, omit_defaults=True, gc=False):
     """What became of a call that may have changed the world.
 
     An `unknown` one has a `fingerprint` of its tool and arguments, by which a repeat is recognised. If they were
-    changed or respelled before it ran, `ran_as` has more, parted by spaces. `within` has those of the calls above it.
+    changed or respelled before it ran, `ran_as` has more. `within` has those of the calls above it.
     """
 
     call_id: str
     name: str
     state: Literal["finished", "failed", "unknown", "undone", "not_undone"]
     fingerprint: str | None = None
-    ran_as: str | None = None
+    ran_as: tuple[str, ...] = ()
     # Why it is `not_undone`.
     error: str | None = None
     within: tuple[str, ...] = ()
