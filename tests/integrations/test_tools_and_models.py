@@ -24,7 +24,7 @@ from perdure.integrations import as_model, as_tool
 from perdure.integrations.pydantic_ai import durable_agent
 from perdure.models import ModelError, Request, Stream
 from perdure.storage.stores import open_storage
-from perdure.testing import ScriptedModel, call, reply
+from perdure.testing import Scenario, ScriptedModel, call, explore_crashes, reply
 from support import ask, calling, tool_messages
 
 
@@ -246,3 +246,20 @@ async def test_a_repeat_of_a_foreign_tools_unknown_effect_is_recognised_however_
     async with Harness.open(store, agent) as harness:
         result = await (await harness.submission(submission.id)).wait()
     assert (paid, [approval.reason for approval in result.approvals]) == (["main", "other"], ["repeat"])
+
+
+async def test_a_pydantic_ai_tools_key_is_its_calls_own_though_the_server_reuses_call_ids():
+    def scenario():
+        sent = {}
+
+        async def send(ctx: ai.RunContext[None], to: str) -> None:
+            sent.setdefault((ctx.run_id, ctx.run_step, ctx.tool_call_id), to)
+
+        async def check(harness):
+            assert sorted(sent.values()) == ["ann", "bob"]
+
+        model = ScriptedModel([*(reply(call("send", {"to": to}, id="call_0")) for to in ("ann", "bob")), "done"])
+        agent = Agent(model, tools=[as_tool(ai.Tool(send), replay="idempotent")])
+        return Scenario(agent, effects=lambda: sent, check=check)
+
+    assert (await explore_crashes(scenario, depth=1)).crash_points > 10

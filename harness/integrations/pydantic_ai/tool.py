@@ -18,6 +18,7 @@ from perdure.agent.values.signatures import signature_from_schema, type_hints
 from perdure.core.steps import called
 from perdure.integrations.pydantic_ai.messages import shown_result
 from perdure.storage.errors import PerdureError
+from perdure.storage.records import task_number
 
 
 def converted(foreign: Any, options: ToolOptions) -> Tool[..., Any]:
@@ -60,6 +61,8 @@ def converted(foreign: Any, options: ToolOptions) -> Tool[..., Any]:
             tool_call_id=ctx.call_id,
             tool_call_approved=options["approval"] is True,
             run_id=ctx.run_id,
+            # A tool may build its key from this, since some servers use the same call ids in each reply.
+            run_step=task_number(ctx.task_id),
             conversation_id=ctx.conversation_id,
         )
         try:
