@@ -36,7 +36,6 @@ def acp(
     async def work() -> None:
         # Forced, since a tool that seems to be missing may come with the editor's session.
         async with open_checked(options.store_name(store), loaded, chosen, force=True) as harness:
-            await harness.resume()
             await serve_editor(harness, output, chosen.root)
 
     execute(work())

@@ -107,7 +107,7 @@ async def _outlook(runtime: Runtime, stored: Task, task: Task) -> tuple[str, str
         return "abort", f"would be given up: {task.restarts} crashes in a row have cut it off", None
     lacking = None
     if is_readable(current) and (call := state_of(current)).name:
-        tool = await _tool(runtime, current)
+        tool = await tool_of(runtime, current)
         lacking = None if tool else f"the application has no tool {call.name!r}"
         expired = task.wait is not None and has_expired(call, core.clock.now())
         move = next_move(call, facts_of(tool, call), "expired" if expired else None)
@@ -126,7 +126,7 @@ async def _outlook(runtime: Runtime, stored: Task, task: Task) -> tuple[str, str
     return "run", "would run" if is_readable(task) else "would go on", lacking
 
 
-async def _tool(runtime: Runtime, task: Task) -> AnyTool | None:
+async def tool_of(runtime: Runtime, task: Task) -> AnyTool | None:
     try:
         scope = await runtime.catalog.scope_of_call(task)
     except CannotMigrate:
@@ -152,7 +152,7 @@ async def migrate(runtime: Runtime) -> tuple[list[str], dict[str, str]]:
             if task.outcome is None and (current := await _upgraded(core, task)) != task:
                 migrated.append(current)
             elif task.outcome is None and not task.marked and is_readable(task) and (call := state_of(task)).name:
-                tool = await _tool(runtime, task)
+                tool = await tool_of(runtime, task)
                 if tool is not None and call.phase != "admitted" and not facts_of(tool, call).fits:
                     stuck[task.id] = _MISFIT
                 elif tool is None and call.phase != "admitted":

@@ -40,6 +40,8 @@ class Scheduler:
         self.jobs: dict[str, Job] = {}
         # How many of them run under a timeout.
         self.timeouts = 0
+        # Tasks whose code is yet to come. They can be aborted, but don't run.
+        self.postponed: set[str] = set()
         # Code that ignored its cancellation, and no longer counts.
         self._abandoned: set[Job] = set()
         # Waiters for a task's end by its id. Those under None wait for any task with no owner.
@@ -106,8 +108,10 @@ class Scheduler:
         """Start a task if it is ready for something."""
         core = self._core
         task = core.tree.tasks.get(id)
-        if task and self.running and id not in self.jobs and states.phase(task, core.tree, core.clock.now()):
-            self._launch(id, fresh=False)
+        if task and self.running and id not in self.jobs:
+            phase = states.phase(task, core.tree, core.clock.now())
+            if phase and not (phase == "run" and id in self.postponed):
+                self._launch(id, fresh=False)
 
     def rouse(self, commit: Commit, task: Task) -> None:
         """Store a task, and end its sleep or its stall early. Its code must look at the time again when it wakes."""

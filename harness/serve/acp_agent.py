@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TextIO, cast
@@ -14,13 +14,15 @@ from acp import RequestError, schema
 from acp.core import DEFAULT_STDIO_BUFFER_LIMIT_BYTES
 
 from perdure.agent.host.conversation import Conversation
+from perdure.agent.records.calls import is_readable, state_of
 from perdure.agent.values.settings import FOLDER_PREFIX, folder_of, settings_of
+from perdure.control import plans
 from perdure.control.client import connect
 from perdure.core.errors import InvalidValue, NotFound
 from perdure.harness import Harness
 from perdure.serve.acp_session import AcpSession
 from perdure.serve.acp_updates import content_of
-from perdure.storage.errors import PerdureError
+from perdure.storage.errors import PerdureError, UnreadableRecord
 from perdure.tools.mcp_server import MCPServer
 
 log = logging.getLogger("perdure")
@@ -62,6 +64,24 @@ class EditorAgent:
         self._harness = harness
         self._root = root and root.expanduser().resolve()
         self._sessions: dict[str, AcpSession] = {}
+
+    async def resume(self) -> None:
+        """Start running. A call whose tool is missing waits for its session, whose servers may bring that tool."""
+        core = self._harness._core
+        for task in list(core.tree.tasks.values()):
+            if task.conversation and is_readable(task) and state_of(task).name:
+                with suppress(UnreadableRecord, NotFound):
+                    is_subagents = (await core.conversation(task.conversation)).owner is not None
+                    if not is_subagents and await plans.tool_of(self._harness._runtime, task) is None:
+                        core.scheduler.postponed.add(task.id)
+        await self._harness.resume()
+
+    def _resume_calls(self, chat: Conversation) -> None:
+        core = self._harness._core
+        for task in list(core.tree.tasks.values()):
+            if task.conversation == chat.id and task.id in core.scheduler.postponed:
+                core.scheduler.postponed.remove(task.id)
+                core.scheduler.consider(task.id)
 
     def on_connect(self, conn: acp.Client) -> None:
         self._editor = conn
@@ -126,6 +146,7 @@ class EditorAgent:
                 await chat.add_tools(_source_of(server, cwd))
             except PerdureError as error:
                 log.warning("The session goes on without the tools of %r. %s", server.name, error)
+        self._resume_calls(chat)
         if (earlier := self._sessions.get(chat.id)) is None:
             self._sessions[chat.id] = session = AcpSession(self._harness, chat, self._editor)
             await session.catch_up()
@@ -151,7 +172,7 @@ class EditorAgent:
 
 
 async def serve_editor(harness: Harness, output: TextIO, root: Path | None = None) -> None:
-    """Read standard input until the editor closes it. Unfinished runs are left to be resumed, not aborted.
+    """Resume a harness, and read standard input until the editor closes it. Unfinished runs are not aborted.
 
     With a `root`, sessions can be opened only in that folder and below it.
     """
@@ -161,6 +182,7 @@ async def serve_editor(harness: Harness, output: TextIO, root: Path | None = Non
         # There the SDK writes to whatever `sys.stdout` is at the time, which is the application's again.
         writer.transport.write = lambda data: (output.buffer.write(data), output.buffer.flush())
     agent = EditorAgent(harness, root)
+    await agent.resume()
     try:
         # The SDK answers "method not found" for the optional methods of its protocol class.
         await acp.run_agent(cast(acp.Agent, agent), writer, reader)

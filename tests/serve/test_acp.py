@@ -218,6 +218,30 @@ async def test_the_editors_mcp_servers_give_tools_that_ask_first(open_editor):
     assert "HI" in editor.text()
 
 
+async def test_a_call_of_an_editors_tool_waits_for_its_session_so_its_approval_is_not_lost(open_editor, store):
+    servers = [schema.McpServerStdio(name="editor", command=sys.executable, args=["-c", MCP_SERVER], env=[])]
+    control, prompts = connect(store), []
+    async with open_editor() as editor:
+        for _ in range(2):
+            prompts.append(editor.say(await new_session(editor, mcp_servers=servers), "mcp"))
+            await editor.questions.get()
+    await asyncio.gather(*prompts, return_exceptions=True)
+    kept, dropped = await control.approvals()
+    assert await control.approve(kept.task_id) and await control.approve(dropped.task_id)
+
+    async with open_editor() as editor:
+        # Other sessions work meanwhile, and an abort needs no tool.
+        assert (await editor.say(await new_session(editor), "hello")).stop_reason == "end_turn"
+        (run,) = await control.runs(dropped.conversation_id)
+        await control.abort(dropped.conversation_id)
+        assert (await control.wait(run.id)).reason == "aborted"
+
+        editor.updates.clear()
+        await editor.agent.load_session(cwd="/", session_id=kept.conversation_id, mcp_servers=servers)
+        await editor.until(lambda: "Result" in editor.text())
+        assert editor.text() == "On it.Result: HI" and editor.questions.empty()
+
+
 def test_files_in_place_of_pipes_are_refused_in_one_line(store):
     command = [*PERDURE, "acp", "--store", store, "--app", APP]
     ended = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
