@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pydantic_ai as ai
 import pytest
 from integrations.kit import Script, agent_of, answer, call, cut_off, mailer
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from pydantic_ai.capabilities import Hooks, ModelFallback
 from pydantic_ai.messages import ModelResponse, TextPart, ThinkingPart
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
@@ -57,6 +57,15 @@ async def test_deps_retries_and_a_typed_output_work_as_before(store):
     ]
     assert result.usage.input_tokens > 0
     await check_store(store)
+
+
+async def test_an_output_keeps_a_field_that_is_written_under_another_name(store):
+    class Plan(BaseModel):
+        dry_run: bool = Field(False, serialization_alias="dryRun")
+
+    agent = agent_of(Script(call("final_result", dry_run=True)), output_type=Plan)
+    async with Harness.open(store, App(durable_agent(agent))) as harness:
+        assert (await ask(harness)).output == Plan(dry_run=True)
 
 
 async def test_the_history_of_a_later_run_is_the_one_that_pydantic_ai_would_have_kept(store):

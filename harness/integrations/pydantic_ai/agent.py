@@ -268,8 +268,12 @@ class _ReadByPydantic(type):
 
     adapter: TypeAdapter[Any]
 
-    def model_validate_json(cls, data: bytes) -> Any:
-        return cls.adapter.validate_json(data)
+    @property
+    def __pydantic_core_schema__(cls) -> Any:
+        return cls.adapter.core_schema
+
+    def model_validate_json(cls, data: bytes, **options: Any) -> Any:
+        return cls.adapter.validate_json(data, **options)
 
     def model_json_schema(cls) -> dict[str, Any]:
         return cls.adapter.json_schema()
