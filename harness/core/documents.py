@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, Generic, Literal, TypeVar, cast
@@ -185,6 +186,34 @@ def strays_of(document: Document[T], stored: StoredDocument | None, value: T, wr
     if stored is None or stored.data == Raw(written):
         return None
     return strays.find(value, values.decode(written), values.decode(_migrated(document, stored)))
+
+
+def with_strays(document: Document[T], found: strays.Strays, value: T, written: bytes) -> bytes:
+    """An edited value's JSON with its strays, less any that an alias or a validator would read in place of the edit."""
+
+    def carrying(names: list[tuple[type, str]]) -> bytes:
+        strays.restore(found, value, whole := values.decode(written), names)
+        return encode_record(whole)
+
+    def read_back(data: bytes) -> Any:
+        with suppress(InvalidValue):
+            return values.plain(values.decode(data, document.type))
+
+    def changed_in(data: bytes) -> set[str]:
+        return {operation["path"] for operation in patches.diff(edited, read_back(data))}
+
+    def keeps_the_edit(data: bytes) -> bool:
+        # A validator may give something new at each reading, such as the time.
+        return not (changed := changed_in(data)) or changed <= changed_in(written)
+
+    edited = read_back(written)
+    if keeps_the_edit(data := carrying(found.names())):
+        return data
+    kept: list[tuple[type, str]] = []
+    for name in found.names():
+        if keeps_the_edit(carrying([*kept, name])):
+            kept.append(name)
+    return carrying(kept)
 
 
 def lacking_fields(found: strays.Strays) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from perdure.core import values
@@ -23,6 +23,11 @@ class Strays(NamedTuple):
         for key, inner in self.below.items():
             found += inner.paths(f"{at}[]" if isinstance(key, int) else f"{at}.{key}")
         return list(dict.fromkeys(found))
+
+    def names(self) -> list[tuple[type, str]]:
+        """Each once, with the class that lacks it."""
+        found = [(type(self.value), name) for name in self.own]
+        return list(dict.fromkeys(found + [each for inner in self.below.values() for each in inner.names()]))
 
 
 def _parts(value: Any, written: Any) -> Iterator[tuple[Any, Any]]:
@@ -49,8 +54,8 @@ def find(value: Any, written: Any, stored: Any) -> Strays | None:
     return Strays(value, own, below, list(parts.values())) if own or below else None
 
 
-def restore(strays: Strays, value: Any, written: Any) -> None:
-    """Add them to the JSON of the edited value. An item's follow it, or pass to the one that took its place."""
+def restore(strays: Strays, value: Any, written: Any, names: Container[tuple[type, str]]) -> None:
+    """Add some to the JSON of the edited value. An item's follow it, or pass to the one that took its place."""
     if type(value) is not type(strays.value):
         return
     parts = list(_parts(value, written))
@@ -59,6 +64,7 @@ def restore(strays: Strays, value: Any, written: Any) -> None:
     for key, part in parts:
         was_at = places.get(id(part), None if key in taken else key)
         if was_at in strays.below:
-            restore(strays.below[was_at], part, written[key])
+            restore(strays.below[was_at], part, written[key], names)
     for name, each in strays.own.items():
-        written.setdefault(name, each)
+        if (type(value), name) in names:
+            written.setdefault(name, each)

@@ -179,8 +179,7 @@ class Transaction:
         data = after
         if draft.strays is not None:
             log.warning("Document %r %s.", document.kind, documents.lacking_fields(draft.strays))
-            strays.restore(draft.strays, draft.value, whole := values.decode(after))
-            data = encode_record(whole)
+            data = documents.with_strays(document, draft.strays, draft.value, after)
         new = StoredDocument(Raw(data), document.version, revision, commit.tick(), draft.epoch, document.fork)
         changes = edits.between(cached.data, data) if cached else []
         if draft.kept is not None and draft.owner is not None:

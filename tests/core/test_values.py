@@ -6,12 +6,14 @@ import enum
 import uuid
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, NamedTuple
+from unittest import mock
 
 import pydantic
 import pytest
 from core.rig import NOTES, note, notes, opened
 from msgspec import Struct
+from typing_extensions import TypeAliasType, TypedDict
 
 from perdure import Context, Document, InvalidValue, TaskFailed, task, tool
 from perdure.testing import call
@@ -65,6 +67,64 @@ ORDER = Order.model_validate(
 )
 
 
+class Job(pydantic.BaseModel):
+    dry_run: bool = pydantic.Field(False, serialization_alias="dryRun")
+    most: int = pydantic.Field(1, le=10, serialization_alias="atMost")
+
+
+@pydantic.dataclasses.dataclass
+class Options:
+    dry_run: bool = pydantic.Field(False, serialization_alias="dryRun")
+
+
+class Keyed(TypedDict):
+    job: Job
+
+
+class Pair(NamedTuple):
+    first: int
+    job: Job
+
+
+class Charge(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["charge"] = "charge"
+    charged: int = pydantic.Field(0, serialization_alias="amount")
+
+
+class Refund(pydantic.BaseModel):
+    kind: Literal["refund"] = "refund"
+    refunded: int = pydantic.Field(0, serialization_alias="amount")
+
+
+class Crossed(pydantic.BaseModel):
+    id: int = pydantic.Field(0, serialization_alias="pk")
+    public_id: int = pydantic.Field(0, serialization_alias="id")
+
+
+class Titled(pydantic.BaseModel):
+    name: str
+    slug: Annotated[str, pydantic.AfterValidator(str.lower)] = pydantic.Field(validation_alias="name")
+
+
+class Settings(pydantic.BaseModel):
+    url: str = pydantic.Field("", validation_alias="API_URL")
+
+    def __init__(self, **given):
+        super().__init__(**given)
+
+
+Jobs = TypeAliasType("Jobs", list[Job])
+DRY = Job(dry_run=True)
+ALIASED_WITHIN = [
+    (Options, Options(True)),
+    (Keyed, {"job": DRY}),
+    (Pair, Pair(1, DRY)),
+    (Jobs, [DRY]),
+    (tuple[Job, dict[str, bool]], (DRY, {"dryRun": True})),
+    (Charge | Refund, Refund(refunded=5)),
+]
+
+
 def passing(type, seen):
     async def through(ctx: Context, value: type) -> type:
         seen.append((value, await ctx.memo("m", lambda: value, type=type)))
@@ -78,7 +138,10 @@ MOMENT = dt.datetime(2030, 1, 2, 3, 4, 5, 6, dt.timezone(dt.timedelta(hours=2)))
 SAME = [MOMENT, uuid.UUID(int=7), Decimal("1.10"), Colour.RED, b"\0\xff", Data(1.5), Point(1.5), 10**400, "a\0b"]
 SAME += [Model(amount=1.5, Day=dt.date(2031, 2, 3)), Path("a/b"), Page(), Page(tags={Tag(name="a")})]
 SAME += [ORDER, pydantic.RootModel[list[Order]]([ORDER])]
+SAME += [pydantic.RootModel[type](value) for type, value in ALIASED_WITHIN]
+SAME += [Crossed(id=1, public_id=2), Titled(name="Ann"), Settings(API_URL="a")]
 CHANGED = [
+    (Crossed, {"id": 1}, Crossed(id=1)),
     (Order, {"user": {"id": 7}}, Order()),
     (str, "a\ud800b", "a\ufffdb"),
     (Point, {"x": 1}, Point(1.0)),
@@ -170,3 +233,73 @@ async def test_an_edit_of_a_field_that_is_written_under_another_name_is_kept(sto
         async with harness.transaction() as tx:
             order = await tx.document(document)
             assert (order.dry_run, order.user) == (True, "ann")
+
+
+async def test_a_bad_edit_of_a_field_that_is_written_under_another_name_is_refused(store):
+    document = Document("job", Job, scope="store")
+    async with opened(store) as harness:
+        async with harness.transaction() as tx:
+            (await tx.document(document)).dry_run = True
+        with pytest.raises(InvalidValue, match="less than or equal to 10"):
+            async with harness.transaction() as tx:
+                (await tx.document(document)).most = 50
+        async with harness.transaction() as tx:
+            assert await tx.document(document) == DRY
+
+
+async def test_aliases_are_read_in_a_model_that_this_process_has_yet_to_complete(store):
+    class Early(pydantic.BaseModel):
+        job: "Later" = Job()  # noqa: F821
+
+    class Complete(pydantic.BaseModel):
+        job: Job = Job()
+
+    async with opened(store) as harness:
+        async with harness.transaction() as tx:
+            (await tx.document(Document("plan", Complete, scope="store"))).job = DRY
+        with mock.patch.dict(globals(), Later=Job):
+            async with harness.transaction() as tx:
+                assert (await tx.document(Document("plan", Early, scope="store"))).job == DRY
+
+
+class Before(pydantic.BaseModel):
+    name: str = ""
+    note: str = ""
+
+
+class WrittenOtherwise(pydantic.BaseModel):
+    name: str = pydantic.Field("", serialization_alias="Name")
+
+
+class ReadByItsOldName(pydantic.BaseModel):
+    full_name: str = pydantic.Field("", validation_alias="name")
+
+
+class RenamedByAValidator(pydantic.BaseModel):
+    full_name: str = ""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def rename(cls, given):
+        return given | {"full_name": given["name"]} if "name" in given else given
+
+
+class Stamped(ReadByItsOldName):
+    stamp: Annotated[str, pydantic.AfterValidator(lambda _: uuid.uuid4().hex)] = ""
+
+
+@pytest.mark.parametrize("type", [WrittenOtherwise, ReadByItsOldName, RenamedByAValidator, Stamped])
+async def test_an_old_field_that_the_type_still_reads_does_not_undo_an_edit(store, type):
+    field, *_ = type.model_fields
+    old, new = (Document("users", list[each], scope="store") for each in (Before, type))
+    async with opened(store) as harness:
+        async with harness.transaction() as tx:
+            (await tx.document(old)).append(Before(name="Ann", note="kept"))
+        async with harness.transaction() as tx:
+            (user,) = await tx.document(new)
+            assert getattr(user, field) == "Ann"
+            setattr(user, field, "Bea")
+        async with harness.transaction() as tx:
+            assert getattr((await tx.document(new))[0], field) == "Bea"
+        async with harness.transaction() as tx:
+            assert (await tx.document(old))[0].note == "kept"
