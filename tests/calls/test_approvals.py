@@ -246,6 +246,16 @@ async def test_a_remembered_approval_covers_no_other_tool_of_the_same_name(store
             assert (await ask(harness, "100", name)).status == status
 
 
+async def test_what_is_remembered_for_two_agents_tools_of_one_name_holds_for_both(store):
+    async with opened(store, App([paying(payer([])), paying(payer([]), name="other")])) as harness:
+        await harness.conversation("other", agent="other")
+        for name in ("main", "other"):
+            assert await harness.approve(await waiting(harness, "100", name), remember="store")
+        assert [(await ask(harness, "7", name)).status for name in ("main", "other")] == ["done", "done"]
+        assert await harness.revoke((await harness.remembered())[0].id)
+        assert [(await ask(harness, "7", name)).status for name in ("main", "other")] == ["waiting", "done"]
+
+
 async def test_a_remembered_approval_never_covers_the_repeat_of_an_unknown_effect(store):
     stop, paid = Stop(), []
     agent = cut_off_at_five(stop, paid, 9, 8, 5)

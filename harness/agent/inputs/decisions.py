@@ -77,7 +77,7 @@ async def approve(catalog: Catalog, task_id: str, arguments: Any, remember: str 
         where = await _root(core, task) if remember == "conversation" else None
         which = plain(state.arguments if arguments is None else edited) if exact else None
         approval = RememberedApproval(
-            id=remembered.id_of(state.name, which, where),
+            id=remembered.id_of(state.name, which, where, state.agent),
             tool=state.name,
             arguments=which,
             conversation_id=where,
