@@ -341,3 +341,61 @@ async def test_the_answer_to_a_subagents_schedule_goes_to_the_conversation_at_th
     async with opened(store, app, clock=clock) as harness:
         await harness.idle()
     assert sent == [("main", "main", "I will."), ("main", "main", "Take your pills.")]
+
+
+def with_a_diary(*later, tools=()):
+    """An agent whose subagent sets itself an hourly schedule, and answers its ticks with `later`."""
+
+    @tool(replay="safe")
+    async def remind(ctx: Context) -> None:
+        await ctx.schedule("0 * * * *", "pills")
+
+    diary = Agent(ScriptedModel([reply(call("remind")), "Set.", *later]), name="diary", tools=[remind, *tools])
+    return calling(call("diary", {"task": "remind me"}), tools=[subagent(diary)])
+
+
+async def until_the_first_tick(harness, clock):
+    await ask(harness)
+    await clock.settle()
+    clock.advance(3600)
+    await clock.settle()
+
+
+@pytest.mark.parametrize("spawns", [False, True])
+async def test_the_work_below_a_subagents_notice_is_at_the_top_after_a_restart_too(store, spawns):
+    sent, down, clock = [], [True], VirtualClock(autojump=False)
+
+    @tool(replay="idempotent", retry=Retry(None))
+    async def post(ctx: Context, text: str) -> None:
+        if down and text == "Pills.":
+            raise NoEffect("the bridge is down")
+        sent.append((ctx.conversation_id, text))
+
+    @task("forward")
+    async def forward(ctx: Context, text: str) -> None:
+        await ctx.call(post.bind(text))
+
+    @tool(replay="safe", needs=[post, forward])
+    async def send(ctx: Context, notice: Notice) -> None:
+        await (ctx.spawn(forward, notice.result.text) if spawns else ctx.call(post.bind(notice.result.text)))
+
+    app = App(with_a_diary("Pills."), deliver=send)
+    async with opened(store, app, clock=clock) as harness:
+        await until_the_first_tick(harness, clock)
+        await crash(harness)
+    down.clear()
+    clock.advance(600)
+    async with opened(store, app, clock=clock) as harness:
+        await harness.idle()
+    assert sent == [("main", "done"), ("main", "Pills.")]
+
+
+async def test_an_approval_that_a_subagents_schedule_led_to_is_shown_at_the_top_after_a_restart(store):
+    @tool(approval=True)
+    async def order() -> None: ...
+
+    agent, clock = with_a_diary(reply(call("order")), tools=[order]), VirtualClock(autojump=False)
+    async with opened(store, agent, clock=clock) as harness:
+        await until_the_first_tick(harness, clock)
+    async with opened(store, agent, clock=clock) as harness, (await harness.conversation("main")).events() as events:
+        assert [approval.tool for approval in events.snapshot.approvals] == ["order"]

@@ -45,7 +45,7 @@ class AppTask(Kind):
             raise CannotMigrate(f"{error}; raise the task's version and add a migration") from None
 
     async def _call(self, job: Job, function: Callable[..., Any]) -> Any:
-        scope = await self._catalog.scope(job.task.conversation)
+        scope = await self._catalog.scope_of(job.task)
         context = TaskContext(job, scope, self._calls, checkpoint_type=self.definition.checkpoint_type)
         try:
             data, type = job.task.input, self.definition.input_type

@@ -80,7 +80,7 @@ class Live:
         self._listeners = core.feeds.listeners
         self._views: dict[str, _View] = {}
         self._approvals: dict[str, Approval] = {}
-        # Subagents found at open. Only a conversation's record says which conversations are above it.
+        # Found at open, and perhaps subagents. Only a conversation's record says which conversations are above it.
         self._unread_subagents: list[str] = []
         self._opening = True
         # The last sequence number whose change subscribers have been told of.
@@ -239,6 +239,8 @@ class Live:
             self._emit_above(over, events.ApprovalEnded, task_id=task.id)
         elif approval is not None and task.id not in self._approvals:
             self._approvals[task.id] = replace(approval, arguments=copied(approval.arguments))
+            if self._opening and task.conversation is not None:
+                self._unread_subagents.append(task.conversation)
             self._emit_above(approval, events.ApprovalRequested, len(task.checkpoint), approval=approval)
 
     def _emit_above(self, about: Approval, event_type: type[Event], size: int = 0, **fields: Any) -> None:

@@ -105,12 +105,18 @@ class Catalog:
         """What the attempts of a tool with a rate pass through, one at a time."""
         return self._turnstiles.setdefault(tool, asyncio.Semaphore())
 
-    async def scope_of_call(self, task: Task) -> Scope:
-        scope, state = await self.scope(task.conversation), state_of(task)
-        if scope.settings.above and is_notice(task):
+    async def scope_of(self, task: Task) -> Scope:
+        """That of a task's conversation, except for a notice and the work below it."""
+        scope = await self.scope(task.conversation)
+        line = (task, *self.core.tree.ancestors(task)) if scope.settings.above else ()
+        if any(is_notice(each) and each.conversation == task.conversation for each in line):
             # Nobody reads a subagent's conversation, so the answer to its schedule goes to the one at the top.
             top = await self.core.find_conversation(scope.root_conversation_id or "")
-            scope = Scope(self, top) if top else scope
+            return Scope(self, top) if top else scope
+        return scope
+
+    async def scope_of_call(self, task: Task) -> Scope:
+        scope, state = await self.scope_of(task), state_of(task)
         if scope.conversation is not None and state.agent not in (None, scope.agent_name):
             # A call in the background may be from before a handoff.
             return Scope(self, replace(scope.conversation, agent=state.agent))
