@@ -8,11 +8,11 @@ from zoneinfo import ZoneInfo
 import pytest
 from core.rig import Tap, crash, echo, opened, status
 
-from perdure import Agent, Context, InvalidValue, KeyConflict, Limits, StoreError, task, tool
+from perdure import Agent, App, Context, InvalidValue, KeyConflict, Limits, StoreError, task, tool
 from perdure.agent.inputs import schedules, ticks
 from perdure.agent.records.schedules import Plan, Ticks
 from perdure.models import ModelError
-from perdure.testing import ScriptedModel, VirtualClock, call, reply
+from perdure.testing import Scenario, ScriptedModel, VirtualClock, call, explore_crashes, reply
 from perdure.testing.clock import START
 from support import ask, calling
 
@@ -220,6 +220,124 @@ async def test_task_that_replaces_its_schedule_on_each_lap_has_one_across_restar
             await (await harness.conversation("main")).submit("go", request_id="go")
             await pass_hours(clock, 1)
             assert len(await harness.tasks(kind="perdure.schedule", status="waiting")) == 1
+
+
+def starting(definition):
+    @tool(replay="safe")
+    async def start(ctx: Context) -> None:
+        await ctx.spawn(definition, None, background=True)
+
+    return calling(call("start"), tools=[start])
+
+
+@pytest.mark.parametrize("saves", [False, True])
+async def test_rerun_ends_neither_its_own_schedule_nor_a_later_one_on_its_way_back(store, clock, saves):
+    @task("brief", checkpoint=bool)
+    async def brief(ctx: Context, _: None) -> None:
+        saved = ctx.checkpoint
+        for each in ctx.schedules():
+            await ctx.unschedule(each.id)
+        await ctx.schedule(HOURLY, "own")
+        if saves and not saved:
+            await ctx.save(True)
+        await ctx.wait_signal("done")
+
+    async with opened(store, brief, agent=starting(brief), clock=clock) as harness:
+        await ask(harness)
+        await clock.settle()
+        await (await harness.conversation("main")).schedule(HOURLY, "later")
+    async with opened(store, brief, agent=starting(brief), clock=clock) as harness:
+        await harness.signal((await harness.tasks(kind="brief"))[0].id, "done")
+        await pass_hours(clock, 1)
+        assert sorted(await inputs(harness)) == ["go", "later", "own"]
+
+
+@pytest.mark.parametrize("then", ["returns", "raises", "waits", "steps", "is aborted"])
+@pytest.mark.parametrize("is_tool", [False, True])
+async def test_rerun_that_skips_the_making_of_its_schedule_can_still_end_it(store, clock, is_tool, then):
+    ids = []
+
+    async def nag(ctx: Context, _: None = None) -> None:
+        async def make() -> str:
+            return (await ctx.schedule(HOURLY, "nag", key="nag")).id
+
+        ids.append(ctx.task_id)
+        id = await ctx.memo("id", make)
+        await ctx.wait_signal("done")
+        try:
+            if then == "is aborted":
+                await ctx.wait_signal("never")
+        finally:
+            await ctx.unschedule(id)
+        if then == "raises":
+            raise ValueError("no")
+        if then == "steps":
+            await ctx.memo("ended", lambda: True)
+            await crash(harness)
+        if then == "waits":
+            await ctx.wait_signal("never")
+
+    definition = task("nag")(nag)
+    agent = calling(call("nag"), tools=[tool(nag, replay="safe")]) if is_tool else starting(definition)
+    async with opened(store, definition, agent=agent, clock=clock) as harness:
+        await (await harness.conversation("main")).submit("go")
+        await clock.settle()
+    async with opened(store, definition, agent=agent, clock=clock) as harness:
+        with suppress(StoreError):
+            await harness.signal(ids[0], "done")
+        await clock.settle()
+        if then == "is aborted":
+            await harness.abort(ids[0])
+            await clock.settle()
+    async with opened(store, resume=False) as harness:
+        (schedule,) = await harness.tasks(kind="perdure.schedule")
+        assert schedule.aborting or schedule.outcome
+
+
+async def test_task_with_checkpoints_keeps_and_ends_the_right_schedules_at_every_crash_point():
+    @task("season", checkpoint=int)
+    async def season(ctx: Context, _: None) -> None:
+        async def make() -> str:
+            return (await ctx.schedule("0 0 1 7 *", "for a while", key="while")).id
+
+        for each in ctx.schedules():
+            await ctx.unschedule(each.id)
+        await ctx.schedule("0 0 1 6 *", "for good", key="good")
+        id = await ctx.memo("id", make)
+        for lap in range(ctx.checkpoint or 0, 2):
+            await ctx.save(lap + 1)
+        await ctx.unschedule(id)
+
+    @tool(replay="safe")
+    async def start(ctx: Context) -> None:
+        await ctx.spawn(season, None)
+
+    async def check(harness):
+        live = [each for each in await harness.tasks(kind="perdure.schedule") if not (each.aborting or each.outcome)]
+        assert [each.input["cron"] for each in live] == ["0 0 1 6 *"]
+
+    app = App(calling(call("start"), tools=[start]), tasks=[season])
+    await explore_crashes(lambda: Scenario(app, check=check), depth=1)
+
+
+async def test_attempt_that_fails_on_its_way_back_to_its_schedule_leaves_it_to_the_next(store, clock):
+    attempts = []
+
+    @tool(replay="safe", retries=2)
+    async def move(ctx: Context) -> None:
+        for id in attempts:
+            await ctx.unschedule(id)
+        if len(attempts) == 1:
+            attempts.append("t0")
+            raise OSError("early")
+        attempts.append((await ctx.schedule(HOURLY, "new")).id)
+        if len(attempts) == 1:
+            raise OSError("late")
+
+    async with opened(store, agent=Agent(ScriptedModel([reply(call("move")), "", ""]), tools=[move]), clock=clock) as h:
+        await (await h.conversation("main")).submit("go")
+        await pass_hours(clock, 1, step=600)
+        assert len(attempts) == 3 and await status(h, attempts[0]) == "waiting"
 
 
 async def test_another_conversations_schedule_is_not_said_to_be_ended(store, clock):

@@ -38,7 +38,7 @@ from perdure.core.job import Job, signal_step
 from perdure.core.steps import Steps
 from perdure.core.transactions import Transaction
 from perdure.storage.errors import PerdureError
-from perdure.storage.records import NULL, encode_record
+from perdure.storage.records import NULL, encode_record, task_number
 
 if TYPE_CHECKING:
     from perdure.agent.definitions.agent import Agent
@@ -46,6 +46,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+# Before a schedule's id, the name of the step which says that this task made it.
+_SCHEDULED = "scheduled/:"
 
 
 class TaskContext(Context):
@@ -266,13 +269,15 @@ class TaskContext(Context):
         taken = steps.key("spawn", key)
 
         def created(commit: Commit, id: str) -> None:
-            commit.put_step(self.task_id, f"scheduled/:{id}", self._resumes_from())
+            commit.put_step(self.task_id, _SCHEDULED + id, self._resumes_from())
 
         async def handle() -> TaskHandle[None]:
             core = self._job.core
             id = await steps.spawn(taken, core.kinds[SCHEDULE_KIND], plan, True, created)
-            if self._reached is not None:
+            if self._reached is not None and id not in self._reached:
                 self._reached.add(id)
+                # These didn't exist when an earlier pass was at the code before this step.
+                steps.job.spare(since=id)
             return TaskHandle(core, id, None, steps)
 
         return handle()
@@ -283,22 +288,32 @@ class TaskContext(Context):
 
     def _is_ahead(self, id: str) -> bool:
         """Whether a rerun has yet to come to the step that made a schedule, and could take that for an old one."""
-        made_from = self._job.core.steps.of(self.task_id).get(f"scheduled/:{id}")
+        made_from = self._job.core.steps.of(self.task_id).get(_SCHEDULED + id)
         if made_from is None or self._reached is None:
             return False
         return id not in self._reached and made_from == self._resumes_from()
 
+    def _may_be_behind(self, id: str) -> bool:
+        """Whether a rerun may be at code that first ran before a schedule was made. It may also have skipped ahead."""
+        if self._reached is None or self._job.marked:
+            return False
+        made = {name.removeprefix(_SCHEDULED) for name in self._job.steps if name.startswith(_SCHEDULED)}
+        return any(task_number(own) <= task_number(id) for own in made - self._reached)
+
     def schedules(self) -> list[ScheduleRecord]:
         found = schedules_among(list(self._job.core.tree.tasks.values()), self.conversation_id)
-        return [schedule for schedule in found if not self._is_ahead(schedule.id)]
+        return [each for each in found if not self._is_ahead(each.id) and not self._job.has_doomed(each.id)]
 
     async def unschedule(self, id: str) -> None:
         if (task := self._job.core.tree.tasks.get(id)) is None or task.marked:
             return
         if task.kind != SCHEDULE_KIND or task.conversation != self.conversation_id:
             raise NotFound(f"Task {id} is no schedule of this conversation, so it goes on. harness.abort() ends any.")
-        if not self._is_ahead(id):
-            await self._steps.job.core.abort(id)
+        job = self._steps.job
+        if self._may_be_behind(id):
+            job.doom(id)
+        else:
+            await job.core.abort(id)
 
     def transaction(
         self, function: Callable[[Transaction], object], *, key: str | None = None, type: Any = Any

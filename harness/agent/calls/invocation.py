@@ -40,6 +40,8 @@ def plan_retry(job: Job, call: ActiveCall, tool: AnyTool, error: BaseException) 
     if retry.attempts is not None and failures >= retry.attempts:
         return False
     seconds = delay(retry, failures, error, seed=f"{job.id} {job.task.created_at}")
+    # The next attempt retraces this one, and may come further.
+    job.spare()
     with job.commit() as commit:
         call.save(
             job,
