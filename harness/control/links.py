@@ -20,7 +20,7 @@ from perdure.core.errors import HarnessClosed, InvalidValue
 from perdure.storage import listings
 from perdure.storage.base import Storage
 from perdure.storage.errors import REFUSALS, StoreError, StoreLocked
-from perdure.storage.sqlite import MEMORY
+from perdure.storage.sqlite import MEMORY, SqliteStorage
 from perdure.storage.stores import StoreName, open_storage, public_name
 from perdure.storage.upkeep import NotDelivered, upkeep_of
 
@@ -31,6 +31,7 @@ PATIENCE_SECONDS = 15.0
 _GREETING_SECONDS = 1.0
 _RETRY_SECONDS = 0.03
 _POLL_SECONDS = 0.2
+_SWAP_SECONDS = 1.0
 
 
 class WriterLost(StoreError):
@@ -199,8 +200,8 @@ class ByName(Link):
     async def watch(self, asked: Watch) -> AsyncGenerator[Event]:
         """Follows one writer after another. While none streams, each change in the store gives a new snapshot."""
         shown: Any = None
-        async with reader(self.store, frozen=False) as storage:
-            while True:
+        async with aclosing(self._polls(_POLL_SECONDS)) as polls:
+            async for storage in polls:
                 has_writer = await reads.has_writer(storage)
                 if has_writer:
                     with suppress(NotDelivered):
@@ -215,7 +216,6 @@ class ByName(Link):
                     event = await self._stored_snapshot(asked, has_writer)
                     shown, asked = marks, _past(asked, event)
                     yield event
-                await asyncio.sleep(_POLL_SECONDS)
 
     async def _stored_snapshot(self, asked: Watch, has_writer: bool) -> Event:
         async with self.reading() as storage, runtimes.at_rest(storage) as runtime:
@@ -228,12 +228,21 @@ class ByName(Link):
         return replace(event, snapshot=replace(event.snapshot, run=replace(run, status="interrupted")))
 
     async def wait(self, submission_id: str, through_approvals: bool) -> RunResult:
-        async with reader(self.store, frozen=False) as storage:
+        async with aclosing(self._polls(_POLL_SECONDS / 2)) as polls:
             while True:
-                result = await reads.result(storage, submission_id)
+                result = await reads.result(await anext(polls), submission_id)
                 if result is not None and not (through_approvals and result.status == "waiting"):
                     return result
-                await asyncio.sleep(_POLL_SECONDS / 2)
+
+    async def _polls(self, seconds: float) -> AsyncGenerator[Storage]:
+        """A reader, now and after each pause. It is opened afresh if its file is replaced, as by a restore."""
+        while True:
+            async with reader(self.store, frozen=False) as storage:
+                while not isinstance(storage, SqliteStorage) or storage.is_in_place():
+                    yield storage
+                    await asyncio.sleep(seconds)
+            # The new file is refused until the restore has moved the old one's log away.
+            await asyncio.sleep(_SWAP_SECONDS)
 
 
 def _past(asked: Watch, event: Event) -> Watch:

@@ -165,6 +165,10 @@ class SqliteStorage(Storage):
         tasks = await super().live_tasks()
         return [holds.held(task) for task in tasks] if self._foresees_hold else tasks
 
+    def is_in_place(self) -> bool:
+        """Whether the store's name still leads to the file that was opened."""
+        return all(handle.is_in_place() for handle in self._handles[:1])
+
     def keep_locked(self) -> Callable[[], None]:
         return self._lock.shares.take() if self._lock else super().keep_locked()
 

@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import pytest
 from releases import format_1, format_2
 
-from perdure import App, Harness, InvalidValue, StoreError, StoreFull, StoreLocked, connect, task
+from perdure import App, Harness, InvalidValue, StoreError, StoreFull, StoreLocked, connect, system, task
 from perdure.control.links import reader
 from perdure.control.runtimes import brief_writer
 from perdure.storage.records import Batch
@@ -475,6 +475,19 @@ async def test_restore_keeps_the_old_store_holds_what_may_repeat_and_reuses_no_i
     await site.control.release()
     assert await site.pay("d") == ["done"]
     await site.assert_sound("a", "c", store=min(site.store.parent.glob("s.db.before-*[0-9]")))
+
+
+@pytest.mark.skipif(system.OPEN_FILES_STAY, reason="a store that is being read can't be restored")
+async def test_a_waiter_and_a_follower_go_on_in_the_restored_store(site):
+    queued = await site.control.send("main", "a")
+    await site.control.backup(site.backup)
+    waiter = asyncio.create_task(site.control.wait(queued, through_approvals=True))
+    async with asyncio.timeout(10), site.control.events("main") as events:
+        await site.control.restore(site.backup)
+        await site.control.release()
+        assert (await anext(events)).type == "snapshot"
+        async with site.open():
+            assert (await waiter).status == "done"
 
 
 async def test_backup_put_over_a_closed_store_counts_as_restored_however_little_it_lacks(site):
