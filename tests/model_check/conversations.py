@@ -35,8 +35,8 @@ class Conversations:
         self._handoffs = defaultdict(dict)
         # By fork, each ancestor and the last of its entries that counts.
         self._lineage = {}
-        # By subagent's conversation, that of its caller.
-        self._above = {}
+        # By subagent's conversation, the one at the top. None below a task that has no conversation.
+        self._tops = {}
         # The forks that were made at an entry, and not at the end.
         self.midway = set()
         # The messages that each acknowledged fork began with.
@@ -55,7 +55,7 @@ class Conversations:
         return [conversation, *(id for id, _ in self._lineage.get(conversation, ()))]
 
     def top(self, conversation):
-        return self.top(self._above[conversation]) if conversation in self._above else conversation
+        return self._tops.get(conversation) or conversation
 
     def may_lack_its_start(self, id):
         """A fork at an entry has only the history that pruning has left, and perhaps not the summary of the rest."""
@@ -79,7 +79,8 @@ class Conversations:
     def created(self, task):
         expect, input = self._model.expect, task.get("input")
         if task["kind"] == "perdure.run" and "owner" in task:
-            self._above[task["conversation"]] = self._model.tasks[task["owner"]]["conversation"]
+            above = self._model.tasks[task["owner"]].get("conversation")
+            self._tops[task["conversation"]] = self._tops.get(above, above)
         if task["kind"] == "perdure.schedule":
             text = input["content"][0]["text"]
             expect(self._schedules.setdefault(text, task) is task, f"{text} has a second schedule")
