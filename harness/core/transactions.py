@@ -165,6 +165,10 @@ class Transaction:
     def _all_writes(self) -> list[Callable[[Commit], object]]:
         writes: list[Callable[[Commit], object]] = []
         for address, draft in self._drafts.items():
+            now = self._core.conversations.get(draft.owner or "") if draft.document.scope == "conversation" else None
+            if now is not None and now.epoch != draft.epoch:
+                # A run began or ended while the history was being read, and a fork from there needs the old version.
+                draft.epoch, draft.kept = now.epoch, draft.stored
             after, outline = self._encode_edited(draft)
             if after != draft.before:
                 writes.append(partial(self._write_document, address=address, draft=draft, after=after, outline=outline))

@@ -1,5 +1,6 @@
 """A document's history costs its changes, and gives back every version."""
 
+import asyncio
 import random
 
 import pytest
@@ -135,3 +136,36 @@ async def test_a_lost_version_is_reported_and_never_made_up(store):
             await chat.export(at=runs[1])
         (problem,) = await connect(harness).check()
         assert "edits of a missing version" in problem
+
+
+async def test_an_edit_that_is_being_stored_as_a_run_ends_leaves_that_runs_version(store, monkeypatch):
+    edited, reading = asyncio.Event(), asyncio.Event()
+
+    @tool(replay="safe")
+    async def edit(ctx: Context) -> None:
+        async def once(tx):
+            (await tx.document(NOTES, "main")).edits += 1
+
+        await ctx.transaction(once)
+        edited.set()
+        await reading.wait()
+
+    async with Harness.open(store, calling(call("edit"), tools=[edit])) as harness:
+        chat, read = await harness.conversation("main"), harness._core.storage.document
+
+        async def slowly(scope, name):
+            if scope == "h:main":
+                reading.set()
+                await submission.wait()
+            return await read(scope, name)
+
+        async with harness.transaction() as tx:
+            (await tx.document(NOTES, "main")).lines.append("x" * 1000)
+        submission = await chat.submit("go")
+        await edited.wait()
+        with monkeypatch.context() as patch:
+            patch.setattr(harness._core.storage, "document", slowly)
+            async with harness.transaction() as tx:
+                (await tx.document(NOTES, "main")).edits += 1
+        assert (await (await chat.fork(at=submission.id)).export()).document(NOTES).edits == 1
+        assert await connect(harness).check() == []
