@@ -4,7 +4,7 @@ from contextlib import suppress
 import pytest
 from runs.kit import Gate, Recording, crash, echo, events_until, texts, turns
 
-from perdure import Agent, Harness, Limits, Usage, before_tool, tool
+from perdure import Agent, CannotMigrate, Document, Harness, Limits, Usage, before_tool, tool
 from perdure.models import ModelError
 from perdure.testing import ScriptedModel, call, reply
 from support import ask
@@ -378,3 +378,30 @@ async def test_a_loop_that_uses_the_harness_just_as_it_is_left_does_not_fault_it
     async with Harness.open(store, agent) as harness:
         result = await (await harness.submission(submission.id)).wait()
     assert (result.error, result.text) == (None, "done")
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+async def test_a_turn_that_stalled_its_run_is_taken_once_the_right_code_is_back(store, goes_on):
+    old, mistaken = (Document("tone", dict, scope="conversation", version=version) for version in (1, 2))
+
+    async def once(loop):
+        try:
+            return (await loop.turn()).reply.text
+        except CannotMigrate:
+            if goes_on:
+                await loop.call("echo", {"text": "failed"})
+            raise
+
+    def reading(tone):
+        return Agent(ScriptedModel(["hi"]), instructions=lambda chat: str(chat.document(tone)), tools=[echo], loop=once)
+
+    async with Harness.open(store, reading(mistaken)) as harness:
+        chat = await harness.conversation("main")
+        async with harness.transaction() as tx:
+            (await tx.document(old, "main"))["is"] = "dry"
+        submission = await chat.submit("go")
+        assert (await submission.wait()).reason == "stalled"
+    async with Harness.open(store, reading(old)) as harness:
+        result = await (await harness.submission(submission.id)).wait()
+    # A loop that has acted on the failure must meet it again.
+    assert (result.reason == "faulted") if goes_on else (result.text == "hi")

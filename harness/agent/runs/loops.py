@@ -30,7 +30,7 @@ from perdure.agent.values.results import Content, blocks
 from perdure.agent.values.transcript import Prefix, Transcript
 from perdure.core import values
 from perdure.core.documents import Document
-from perdure.core.errors import InvalidValue, KeyConflict, LimitExceeded, describe
+from perdure.core.errors import CannotMigrate, InvalidValue, KeyConflict, LimitExceeded, describe
 from perdure.core.steps import KeyUse, Steps, check_same
 from perdure.core.transactions import Transaction
 from perdure.storage.records import NULL, encode_record
@@ -118,12 +118,15 @@ class _RunLoop(Loop):
         # Numbered as they are asked for, so that one which is given up in the queue shifts none on a rerun.
         self._turns, self._said, self._transactions = count(1), count(1), count(1)
         self._last: Turn | None = None
+        # The step of a turn that failed for want of the right code, until the loop does anything more.
+        self._stalled_at: str | None = None
         # What is asked for at the same time is done in the order of asking, which a rerun repeats.
         self._lock = asyncio.Lock()
 
     def _in_order(self) -> asyncio.Lock:
         # Refuses a use inside the loop's own transaction, which would wait for the lock for ever.
         self._run.job.core.check_usable()
+        self._stalled_at = None
         return self._lock
 
     @property
@@ -159,6 +162,7 @@ class _RunLoop(Loop):
                 failure = _Failure(replies, error.reason, error.error)
             elif first is not None:
                 failure = _Failure(replies, error=describe(error))
+                self._stalled_at = name if isinstance(error, CannotMigrate) else None
             if failure and not job.interrupted:
                 with job.commit() as commit:
                     commit.put_step(job.id, name, encode_record(failure))
@@ -221,7 +225,14 @@ async def custom_loop(run: Run) -> RunEnd:
     agent, limits = run.scope.agent, run.job.core.limits
     assert agent.loop is not None
     loop = _RunLoop(run, await stored_turns(run))
-    answer = await agent.loop(loop)
+    try:
+        answer = await agent.loop(loop)
+    except CannotMigrate:
+        if loop._stalled_at is not None and not run.job.interrupted:
+            # The run stalls, and the right code must take that turn instead of meeting its failure again.
+            with run.job.commit() as commit:
+                commit.put_step(run.id, loop._stalled_at, None)
+        raise
     if answer is None:
         answer = loop._last.reply.text if loop._last else ""
     text = values.render(answer, limits, "The loop's answer")
