@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from calls.kit import Stop, abort_at, begin, codes, crash, crash_at, opened
+from core.rig import Tap
 from msgspec import Struct
 
 from perdure import Agent, App, Context, Diagnostic, Limits, ToolOutput, connect, on_run_end, task, tool
@@ -262,3 +263,16 @@ async def test_a_subagents_effects_are_reported_though_an_upgrade_has_removed_it
         (result,) = await tool_messages(harness)
     assert [(effect.name, effect.state) for effect in result.effects] == [("pay", "finished")]
     assert "effects_finished" in codes(result)
+
+
+async def test_a_handoff_is_synced_before_it_destroys_the_sandbox(store):
+    synced = []
+
+    class Watched(Boxes):
+        async def destroy(self, context, id):
+            synced.append(tap.synced)
+
+    async with opened(store, App([triage(sandbox=Watched("triage")), saying("hello")])) as harness:
+        tap = Tap(harness)
+        assert (await ask(harness)).text == "hello"
+    assert synced == [True]

@@ -28,6 +28,8 @@ async def follow(run: Run) -> None:
     if agent is None or agent.loop is not None:
         return
     if run.state.sandbox_key is not None and agent.sandbox is not scope.agent.sandbox:
+        # Synced first: after a power cut that lost the handoff, the old agent would go on without its sandbox.
+        await run.job.stored(sync=True)
         await sandboxes.release(run)
         run.ledger.update(sandbox=None, sandbox_key=None)
     with run.job.commit() as commit:
