@@ -4,7 +4,9 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+import sys
+import typing
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import PurePath
@@ -36,6 +38,31 @@ def is_pydantic(cls: object) -> bool:
     return isinstance(cls, type) and hasattr(cls, "model_validate_json")
 
 
+def is_field(value: object) -> bool:
+    """Whether it is what `pydantic.Field` returns."""
+    found = type(value).__name__ == "FieldInfo" and type(value).__module__.startswith("pydantic")
+    if found and not hasattr(value, "metadata"):
+        raise TypeError("it is pydantic 1's Field. Use pydantic 2's")
+    return found
+
+
+def within(annotation: Any, seen: set[int]) -> Iterator[Any]:
+    """The types and the metadata that an annotation is made of, down to the fields of its classes."""
+    yield annotation
+    inner = [*typing.get_args(annotation), typing.get_origin(annotation)] if typing.get_origin(annotation) else []
+    if id(annotation) not in seen and not inner and not is_pydantic(annotation):
+        seen.add(id(annotation))
+        inner = [getattr(annotation, name) for name in ("__value__", "__supertype__") if hasattr(annotation, name)]
+        if isinstance(annotation, type):
+            # A name that can't be found is reported when the schema is made.
+            with suppress(NameError):
+                inner += typing.get_type_hints(annotation, include_extras=True).values()
+            if dataclasses.is_dataclass(annotation):
+                inner += [field.default for field in dataclasses.fields(annotation)]
+    for each in inner:
+        yield from within(each, seen)
+
+
 def to_plain(value: Any) -> Any:
     if is_pydantic(type(value)):
         return value.model_dump(mode="json", by_alias=True, round_trip=True, fallback=plain)
@@ -65,13 +92,34 @@ UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError, msgspec.Enc
 
 
 @lru_cache(maxsize=1024)
-def _decoder(type: Any) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(type, dec_hook=from_plain)
+def _decoder(type: Any) -> Callable[[bytes | msgspec.Raw], Any]:
+    read = msgspec.json.Decoder(type, dec_hook=from_plain).decode
+    # msgspec accepts the type, so annotations that the search can't follow are no reason to refuse it.
+    with suppress(Exception):
+        if "pydantic" in sys.modules and any(map(is_field, within(type, set()))):
+            return lambda data: _with_defaults(read(data))
+    return read
+
+
+def _with_defaults(value: Any) -> Any:
+    """A decoded value, mended in place: msgspec takes a dataclass's `pydantic.Field` itself for the default."""
+    fields = {} if is_pydantic(type(value)) else fields_of(value) or {}
+    for part in value if isinstance(value, _COLLECTIONS) else fields.values():
+        _with_defaults(part)
+    if dataclasses.is_dataclass(value):
+        known = dict(fields)
+        for name, part in fields.items():
+            if is_field(part):
+                if part.is_required():
+                    raise msgspec.ValidationError(f"Object missing required field `{name}`")
+                known[name] = part.get_default(call_default_factory=True, validated_data=known)
+                object.__setattr__(value, name, known[name])
+    return value
 
 
 def decode(data: bytes | msgspec.Raw, type: Any = Any, what: str = "The value") -> Any:
     try:
-        return _decoder(type).decode(data)
+        return _decoder(type)(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InvalidValue(f"{what} doesn't fit its type: {error}") from None
 

@@ -303,3 +303,22 @@ async def test_an_old_field_that_the_type_still_reads_does_not_undo_an_edit(stor
             assert getattr((await tx.document(new))[0], field) == "Bea"
         async with harness.transaction() as tx:
             assert (await tx.document(old))[0].note == "kept"
+
+
+@pydantic.dataclasses.dataclass(frozen=True)
+class Basket:
+    size: int = pydantic.Field(gt=0)
+    items: list[str] = pydantic.Field(default_factory=list)
+    room: int = pydantic.Field(default_factory=lambda given: given["size"] - len(given["items"]))
+
+
+async def test_a_dataclass_gets_the_default_that_its_pydantic_field_holds(store):
+    @task("shop")
+    async def shop(ctx: Context, basket: Basket) -> None:
+        assert basket == Basket(2)
+        assert await ctx.memo("m", lambda: {"a": [{"size": 1}]}, type=dict[str, list[Basket]]) == {"a": [Basket(1)]}
+
+    async with opened(store, shop) as harness:
+        await (await harness.spawn(shop, {"size": 2})).wait()
+        with pytest.raises(InvalidValue, match="missing required field `size`"):
+            await harness.spawn(shop, {})

@@ -1,15 +1,13 @@
 """pydantic's constraints on a parameter. msgspec would pass over them, so such a parameter is pydantic's to check."""
 
-import contextlib
-import dataclasses
 import types
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
 
-from perdure.core.values import is_pydantic
+from perdure.core.values import is_field, is_pydantic, within
 
 _BOUNDS = ("gt", "ge", "lt", "le", "multiple_of")
 _OF_TEXT = ("min_length", "max_length", "pattern")
@@ -21,14 +19,6 @@ _SENSELESS: dict[Any, tuple[str, ...]] = {
 }
 _BOUNDS_IN_TIME = {"gt": "after", "ge": "not before", "lt": "before", "le": "not after"}
 _TYPE_MARKS = ("__get_pydantic_core_schema__", "__pydantic_validator__")
-
-
-def is_field(value: object) -> bool:
-    """Whether it is what `pydantic.Field` returns."""
-    found = type(value).__name__ == "FieldInfo" and type(value).__module__.startswith("pydantic")
-    if found and not hasattr(value, "metadata"):
-        raise TypeError("it is pydantic 1's Field. Use pydantic 2's")
-    return found
 
 
 def rules_in(extra: Any) -> list[Any]:
@@ -52,23 +42,6 @@ def _is_constraint(part: Any) -> bool:
         return not is_pydantic(part) and any(hasattr(part, name) for name in _TYPE_MARKS)
     roots = {cls.__module__.partition(".")[0] for cls in type(part).__mro__}
     return not roots.isdisjoint({"pydantic", "annotated_types"}) or hasattr(part, "__get_pydantic_core_schema__")
-
-
-def within(annotation: Any, seen: set[int]) -> Iterator[Any]:
-    """The types and the metadata that an annotation is made of, down to the fields of its classes."""
-    yield annotation
-    inner = [*typing.get_args(annotation), typing.get_origin(annotation)] if typing.get_origin(annotation) else []
-    if id(annotation) not in seen and not inner and not is_pydantic(annotation):
-        seen.add(id(annotation))
-        inner = [getattr(annotation, name) for name in ("__value__", "__supertype__") if hasattr(annotation, name)]
-        if isinstance(annotation, type):
-            # A name that can't be found is reported when the schema is made.
-            with contextlib.suppress(NameError):
-                inner += typing.get_type_hints(annotation, include_extras=True).values()
-            if dataclasses.is_dataclass(annotation):
-                inner += [field.default for field in dataclasses.fields(annotation)]
-    for each in inner:
-        yield from within(each, seen)
 
 
 def checker_of(annotation: Any) -> Any:

@@ -14,9 +14,9 @@ from typing import Any, cast
 
 import msgspec
 
-from perdure.agent.values.constraints import is_field, within
 from perdure.core import values
 from perdure.core.errors import InvalidValue
+from perdure.core.values import is_field, within
 
 _EMPTY = (None, list, dict, set, frozenset, tuple)
 

@@ -10,9 +10,8 @@ from typing import Any
 import msgspec
 from msgspec import UNSET
 
-from perdure.agent.values.constraints import is_field
 from perdure.agent.values.made_up import as_written, given_parts, parts_of
-from perdure.core.values import is_pydantic
+from perdure.core.values import is_field, is_pydantic
 
 _encode = msgspec.json.Encoder(order="sorted").encode
 

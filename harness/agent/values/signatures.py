@@ -179,10 +179,10 @@ class _Parameter:
         self.name = parameter.name
         base, *extras = typing.get_args(annotation) if typing.get_origin(annotation) is Annotated else [annotation]
         self._default = parameter.default
-        if constraints.is_field(self._default):
+        if values.is_field(self._default):
             extras.append(self._default)
             self._default = parameter.empty
-        fields = list(filter(constraints.is_field, extras))
+        fields = list(filter(values.is_field, extras))
         # Python knows nothing of a default that a `Field` holds, so that one is ours to pass.
         defaulting = [field for field in fields if not field.is_required() and self._default is parameter.empty]
         self.field = defaulting[-1] if defaulting else None
