@@ -14,7 +14,7 @@ from perdure.core import offspring, states
 from perdure.core.clock import Timer, resolve
 from perdure.core.countdown import Countdown, TimedOut
 from perdure.core.errors import HarnessClosed, TaskEnded
-from perdure.storage.records import Task, Wait, task_number
+from perdure.storage.records import Task, Wait
 
 if TYPE_CHECKING:
     from perdure.core.commit import Commit
@@ -83,8 +83,7 @@ class Job:
     _permits: Sequence[asyncio.Semaphore] = ()
     _permits_taken = 0
     _queueing = False
-    # Other tasks, which its next step, wait or ending aborts.
-    _doomed: frozenset[str] = frozenset()
+    _put_off: Callable[[Commit], None] | None = None
 
     def __init__(self, core: Core, id: str, fresh: bool) -> None:
         self.core = core
@@ -183,29 +182,19 @@ class Job:
     def progress(self, commit: Commit) -> None:
         commit.progress(self.task)
         self._leave_quarantine()
-        if self._doomed:
-            self._mark_doomed(commit)
+        if (write := self._put_off) is not None:
+            self._put_off = None
+            write(commit)
 
-    def doom(self, id: str) -> None:
-        """Abort another task once this code does something new, which shows that it wasn't only retracing its past."""
-        self._doomed |= {id}
+    def put_off(self, write: Callable[[Commit], None] | None) -> None:
+        """Make a write with this job's next progress, wait or ending: signs that it isn't only retracing its past."""
+        self._put_off = write
 
-    def has_doomed(self, id: str) -> bool:
-        return id in self._doomed
-
-    def spare(self, since: str | None = None) -> None:
-        """Take `doom` back: for a task and all younger ones, or else for all."""
-        self._doomed = frozenset(id for id in self._doomed if since and task_number(id) < task_number(since))
-
-    def abort_doomed(self) -> None:
-        if self._doomed and not self.revoked:
+    def write_put_off(self) -> None:
+        if (write := self._put_off) is not None and not self.revoked:
+            self._put_off = None
             with self.commit() as commit:
-                self._mark_doomed(commit)
-
-    def _mark_doomed(self, commit: Commit) -> None:
-        tree, doomed, self._doomed = self.core.tree, sorted(self._doomed), frozenset()
-        commit.put_all(states.mark([tree.tasks[id] for id in doomed if id in tree.tasks], tree))
-        commit.require_sync()
+                write(commit)
 
     def begin_effect(self) -> None:
         """Say that this job's code may now do something that mustn't happen twice."""
@@ -216,7 +205,7 @@ class Job:
         self.finishing = True
         self.has_effect = False
         self._limit_time()
-        self.abort_doomed()
+        self.write_put_off()
 
     # The application's code
 
@@ -456,7 +445,7 @@ class Job:
     async def wait(self, waiter: Waiter) -> None:
         core = self.core
         core.check_usable()
-        self.abort_doomed()
+        self.write_put_off()
         task = self.task
         future = waiter.future = core.loop.create_future()
         asking = asyncio.current_task(core.loop)

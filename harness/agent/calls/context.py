@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -13,6 +12,7 @@ from perdure.agent.calls import nested
 from perdure.agent.calls.active import ActiveCall, Calls
 from perdure.agent.calls.decoding import as_before
 from perdure.agent.calls.nested import OwnSubmission, find_or_start_subagent
+from perdure.agent.calls.own_schedules import OwnSchedules
 from perdure.agent.calls.undo import planned
 from perdure.agent.definitions.context import Context, Pending
 from perdure.agent.definitions.handles import Submission, TaskHandle
@@ -38,7 +38,6 @@ from perdure.core.job import Job, signal_step
 from perdure.core.steps import Steps
 from perdure.core.transactions import Transaction
 from perdure.storage.errors import PerdureError
-from perdure.storage.records import NULL, encode_record, task_number
 
 if TYPE_CHECKING:
     from perdure.agent.definitions.agent import Agent
@@ -46,9 +45,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-# Before a schedule's id, the name of the step which says that this task made it.
-_SCHEDULED = "scheduled/:"
 
 
 class TaskContext(Context):
@@ -79,8 +75,7 @@ class TaskContext(Context):
         self.call_id = call.input.call_id if call else job.id
         self.conversation_id = scope.conversation_id
         self.idempotency_key = call.state.key if call else None
-        # The schedules that this attempt has made or found again. None if it is no rerun of the code that makes them.
-        self._reached: set[str] | None = None if prefix or job.phase != "run" else set()
+        self._schedules = OwnSchedules(job, call is not None, retraces=not prefix and job.phase == "run")
 
     def end(self) -> None:
         self._all_steps.end()
@@ -268,52 +263,25 @@ class TaskContext(Context):
         plan = schedules.plan_for_step(steps.job, when, content, timezone, when_busy)
         taken = steps.key("spawn", key)
 
-        def created(commit: Commit, id: str) -> None:
-            commit.put_step(self.task_id, _SCHEDULED + id, self._resumes_from())
-
         async def handle() -> TaskHandle[None]:
             core = self._job.core
-            id = await steps.spawn(taken, core.kinds[SCHEDULE_KIND], plan, True, created)
-            if self._reached is not None and id not in self._reached:
-                self._reached.add(id)
-                # These didn't exist when an earlier pass was at the code before this step.
-                steps.job.spare(since=id)
+            id = await steps.spawn(taken, core.kinds[SCHEDULE_KIND], plan, True, self._schedules.note_made)
+            self._schedules.reach(id)
             return TaskHandle(core, id, None, steps)
 
         return handle()
 
-    def _resumes_from(self) -> bytes:
-        """A digest of the checkpoint from which a rerun would start now."""
-        return encode_record(hashlib.sha256(NULL if self._call else self._job.task.checkpoint).hexdigest()[:16])
-
-    def _is_ahead(self, id: str) -> bool:
-        """Whether a rerun has yet to come to the step that made a schedule, and could take that for an old one."""
-        made_from = self._job.core.steps.of(self.task_id).get(_SCHEDULED + id)
-        if made_from is None or self._reached is None:
-            return False
-        return id not in self._reached and made_from == self._resumes_from()
-
-    def _may_be_behind(self, id: str) -> bool:
-        """Whether a rerun may be at code that first ran before a schedule was made. It may also have skipped ahead."""
-        if self._reached is None or self._job.marked:
-            return False
-        made = {name.removeprefix(_SCHEDULED) for name in self._job.steps if name.startswith(_SCHEDULED)}
-        return any(task_number(own) <= task_number(id) for own in made - self._reached)
-
     def schedules(self) -> list[ScheduleRecord]:
         found = schedules_among(list(self._job.core.tree.tasks.values()), self.conversation_id)
-        return [each for each in found if not self._is_ahead(each.id) and not self._job.has_doomed(each.id)]
+        return [each for each in found if not self._schedules.hides(each.id)]
 
     async def unschedule(self, id: str) -> None:
         if (task := self._job.core.tree.tasks.get(id)) is None or task.marked:
             return
         if task.kind != SCHEDULE_KIND or task.conversation != self.conversation_id:
             raise NotFound(f"Task {id} is no schedule of this conversation, so it goes on. harness.abort() ends any.")
-        job = self._steps.job
-        if self._may_be_behind(id):
-            job.doom(id)
-        else:
-            await job.core.abort(id)
+        self._steps.job  # noqa: B018 - raises if this code may only read, or its attempt has ended
+        await self._schedules.end(id)
 
     def transaction(
         self, function: Callable[[Transaction], object], *, key: str | None = None, type: Any = Any
@@ -360,7 +328,7 @@ class HookContext(TaskContext):
 
     def __init__(self, calls: Calls, job: Job, scope: Scope) -> None:
         super().__init__(job, scope, calls, calls.active.get(job.id))
-        self._reached = None
+        self._schedules.retraces = False
         self.end()
 
     @property

@@ -41,7 +41,7 @@ def plan_retry(job: Job, call: ActiveCall, tool: AnyTool, error: BaseException) 
         return False
     seconds = delay(retry, failures, error, seed=f"{job.id} {job.task.created_at}")
     # The next attempt retraces this one, and may come further.
-    job.spare()
+    job.put_off(None)
     with job.commit() as commit:
         call.save(
             job,

@@ -59,7 +59,7 @@ class AppTask(Kind):
         finally:
             offspring.end_if_forked(job.core.pid)
             context.end()
-            job.abort_doomed()
+            job.write_put_off()
 
     async def run(self, job: Job) -> Outcome:
         try:
