@@ -397,7 +397,8 @@ def _forget_answers(job: Job, prefix: str) -> None:
 async def _store_intent(job: Job, call: ActiveCall, tool: AnyTool) -> None:
     with job.commit() as commit:
         job.admit()
-        if doubted := call.repeats_below():
+        # A rerun has these from its first intent, and so needn't read its run's record.
+        if not call.state.has_started and (doubted := call.repeats_below()):
             guard_below(job.core, commit, job.id, doubted)
         call.intend(commit, tool)
         call.save(job, commit)
