@@ -263,3 +263,9 @@ async def test_a_pydantic_ai_tools_key_is_its_calls_own_though_the_server_reuses
         return Scenario(agent, effects=lambda: sent, check=check)
 
     assert (await explore_crashes(scenario, depth=1)).crash_points > 10
+
+
+async def test_a_tool_return_that_is_not_json_is_told_as_a_call_that_ran(store):
+    send = as_tool(ai.Tool(lambda: ai.ToolReturn(object()), name="send"))
+    async with Harness.open(store, calling(call("send"), tools=[send])) as harness:
+        assert "Tool send ran, but" in (await ask(harness)).tool_calls[0].error

@@ -1,12 +1,14 @@
 """pydantic-ai's tools as Perdure's."""
 
 import inspect
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 import pydantic_ai
 from pydantic_ai.models.test import TestModel
+from pydantic_core import PydanticSerializationError
 
 from perdure.agent.calls.context import TaskContext
 from perdure.agent.calls.invocation import on_thread
@@ -72,7 +74,9 @@ def converted(foreign: Any, options: ToolOptions) -> Tool[..., Any]:
         except (pydantic_ai.ModelRetry, pydantic_ai.ToolFailed) as refusal:
             return ToolOutput(refusal.message, is_error=True)
         if isinstance(value, pydantic_ai.ToolReturn | pydantic_ai.BinaryContent):
-            return ToolOutput(shown_result(value))
+            # As an error of the tool, this would hide from the model that the call has had its effect.
+            with suppress(PydanticSerializationError):
+                return ToolOutput(shown_result(value))
         return value
 
     signature = signature_from_schema(definition.parameters_json_schema, schema.validator.validate_python)
