@@ -15,7 +15,7 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, WrapperToolse
 
 from perdure import Harness, HarnessClosed
 from perdure.integrations.pydantic_ai import PerdureDurability, durable_agent
-from perdure.testing import check_store
+from perdure.testing import Scenario, check_store, explore_crashes
 
 
 def hanging(outbox, entered):
@@ -291,3 +291,77 @@ async def test_a_tool_that_meets_the_closing_harness_is_interrupted_and_its_run_
     async with Harness.open(store, app) as harness:
         result = await (await harness.submission(submission.id)).wait()
     assert (result.error, "effect is unknown" in result.tool_calls[0].error) == (None, True)
+
+
+@pytest.mark.parametrize("by", ["validator", "hook"])
+@pytest.mark.parametrize("output_type", [str, int])
+async def test_an_answer_that_was_turned_down_before_a_restart_does_not_end_the_run_after_it(store, by, output_type):
+    outbox = []
+    early, last = ("1", "2") if output_type is str else (call("final_result", response=n) for n in (1, 2))
+
+    def check(value):
+        if not outbox and (by == "validator" or len(model.requests) == 1):
+            raise ai.ModelRetry("Nothing was sent.")
+        return value
+
+    model = Script(early, call("send", to="al"), call("confirm"), last)
+    hooks = [Hooks(after_model_request=lambda ctx, *, response, **_: check(response))] * (by == "hook")
+    agent = agent_of(model, mailer(outbox), confirming(), output_type=output_type, capabilities=hooks)
+    if by == "validator":
+        agent.output_validator(check)
+    result = await approve_after_a_restart(store, agent, await answer(store, agent))
+    assert (result.output, outbox, len(model.requests)) == (output_type(2), ["al"], 4)
+    assert model.told()[-1] == ("success", "yes") and "Nothing was sent." in str(model.requests[-1])
+    await check_store(store)
+
+
+async def test_a_run_that_otherwise_ends_short_of_its_stored_calls_is_not_done(store):
+    outbox = []
+
+    def check(ctx, *, request_context, response):
+        if response.text and not outbox:
+            raise ai.RetryModelRequest
+        return response
+
+    replies = iter([ai.TextPart("I sent it."), call("send", to="al"), call("confirm")])
+    model = FunctionModel(lambda messages, info: ai.ModelResponse([next(replies)]))
+    agent = agent_of(model, mailer(outbox), confirming(), capabilities=[Hooks(after_model_request=check)])
+    result = await approve_after_a_restart(store, agent, await answer(store, agent))
+    assert (result.reason, outbox) == ("faulted", ["al"]) and "confirm, send" in result.error
+    await check_store(store)
+
+
+async def test_a_call_beside_an_answer_that_was_turned_down_runs_once_it_is_approved_after_a_restart(store):
+    outbox = []
+    early, last = (call("final_result", response=n) for n in (1, 2))
+    model = Script([early, call("send", to="al"), call("confirm")], last)
+    agent = agent_of(model, mailer(outbox), confirming(), output_type=int)
+
+    @agent.output_validator
+    def check(value):
+        if not outbox:
+            raise ai.ModelRetry("Nothing was sent.")
+        return value
+
+    result = await approve_after_a_restart(store, agent, await answer(store, agent))
+    assert (result.output, outbox) == (2, ["al"])
+    assert model.told() == [("retried", "Nothing was sent."), ("success", "sent to al"), ("success", "yes")]
+    await check_store(store)
+
+
+async def test_no_crash_lets_an_answer_stand_that_was_turned_down():
+    def scenario():
+        outbox = []
+        early, last = (call("final_result", response=n) for n in (1, 2))
+        model = Script(early, [early, call("send", to="al"), call("confirm")], last)
+        agent = agent_of(model, mailer(outbox), confirming(), output_type=int, retries=2)
+
+        @agent.output_validator
+        def check(value):
+            if value == 1 and not outbox:
+                raise ai.ModelRetry("Nothing was sent.")
+            return value
+
+        return Scenario(durable_agent(agent), effects=lambda: outbox)
+
+    assert (await explore_crashes(scenario, depth=1)).crash_points > 4

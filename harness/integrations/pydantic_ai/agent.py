@@ -190,6 +190,7 @@ class _Driver(Driver):
                         raise RunStopped(reason, describe(error)) from error
                     raise
                 await journal.end_turn(last_request(result.all_messages()))
+                journal.check_caught_up()
                 return _end_of(run, journal, result.output)
         finally:
             journal.forget()

@@ -144,6 +144,14 @@ class PerdureDurability(durable_exec.BaseDurabilityCapability[AgentDepsT]):
             await _journal().restore_results(ctx)
         return await super().wrap_model_request(ctx, request_context=request_context, handler=handler)
 
+    async def wrap_output_process(
+        self, ctx: RunContext[AgentDepsT], *, output_context: Any, output: Any, handler: Callable[[Any], Awaitable[Any]]
+    ) -> Any:
+        """Accept an answer, unless it was turned down before a restart and the run went on from there."""
+        if not self.in_durable_context:
+            return await handler(output)
+        return await _journal().output(ctx, lambda: handler(output))
+
     async def wrap_tool_execute(
         self,
         ctx: RunContext[AgentDepsT],

@@ -251,6 +251,41 @@ class Journal:
             calls.forget(self._core, task_id)
         self._tasks, self._left_live, self._is_inherited = {}, {}, False
 
+    # Answers
+
+    async def output(self, ctx: RunContext[Any], process: Callable[[], Awaitable[Any]]) -> Any:
+        """What `process` makes of an answer, unless an earlier pass turned that down.
+
+        A validator may accept it now, for the work done since, and the run would end in the middle of that work.
+        """
+        if ctx.run_id != self.run_id or self.is_within_call:
+            return await process()
+        call_id = ctx.tool_call_id or ""
+        try:
+            output = await process()
+        except (exceptions.ModelRetry, exceptions.ToolRetryError) as refusal:
+            # Stored now, since the turn may go on to wait for an approval.
+            if meeting := self._open_meeting(call_id):
+                meeting.waive(str(refusal), True)
+                await self._result(call_id)
+            raise
+        for part in history_of([*self._results.values(), self._stored[0].reply])[0].parts if self._stored else ():
+            if part.part_kind == "retry-feedback" or (
+                part.part_kind == "tool-return" and (part.tool_call_id, part.outcome) == (call_id, "retried")
+            ):
+                raise exceptions.ModelRetry(str(part.content))
+        if self._is_inherited and (result := self._results.get(call_id)) and result.is_error:
+            raise exceptions.ModelRetry(result.text)
+        return output
+
+    def check_caught_up(self) -> None:
+        """Raise if this pass has ended before calls that an earlier one made, of which its answer knows nothing."""
+        if names := sorted({call.name for turn in self._stored for call in turn.reply.tool_calls}):
+            raise exceptions.UserError(
+                f"After a restart, a hook ended the run before its calls of {', '.join(names)}, so that answer is out "
+                "of date. A later run's history has those calls and their results."
+            )
+
     # Calls
 
     def has_call(self, ctx: RunContext[Any], call_id: str | None) -> bool:
