@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from core.rig import Tap, crash, echo, opened, status
 
-from perdure import Agent, App, Context, InvalidValue, KeyConflict, Limits, StoreError, task, tool
+from perdure import Agent, App, Context, Document, InvalidValue, KeyConflict, Limits, StoreError, task, tool
 from perdure.agent.inputs import schedules, ticks
 from perdure.agent.records.schedules import Plan, Ticks
 from perdure.models import ModelError
@@ -338,6 +338,41 @@ async def test_attempt_that_fails_on_its_way_back_to_its_schedule_leaves_it_to_t
         await (await h.conversation("main")).submit("go")
         await pass_hours(clock, 1, step=600)
         assert len(attempts) == 3 and await status(h, attempts[0]) == "waiting"
+
+
+async def test_task_that_stalls_on_its_way_back_to_its_schedule_keeps_it(store, clock):
+    latest = Document("latest", list[str], scope="store")
+
+    def release(version):
+        settings = Document("settings", list[str], scope="store", version=version)
+
+        @task("move")
+        async def move(ctx: Context, _: None) -> None:
+            for id in await ctx.document(latest):
+                await ctx.unschedule(id)
+            await ctx.document(settings)
+            made = await ctx.schedule(HOURLY, "new")
+
+            async def keep(tx):
+                (await tx.document(latest))[:] = [made.id]
+                (await tx.document(settings)).append("hourly")
+
+            await ctx.transaction(keep)
+            await ctx.sleep(60)
+
+        return opened(store, move, agent=starting(move), clock=clock)
+
+    async with release(1) as harness:
+        await ask(harness)
+        await clock.settle()
+        (record,) = await harness.tasks(kind="move")
+    async with release(2) as harness:
+        clock.advance(60)
+        await clock.settle()
+        assert await status(harness, record.id) == "stalled"
+    async with release(1) as harness:
+        await pass_hours(clock, 1)
+        assert await status(harness, record.id) == "completed" and await inputs(harness) == ["go", "new"]
 
 
 async def test_another_conversations_schedule_is_not_said_to_be_ended(store, clock):

@@ -51,6 +51,10 @@ class AppTask(Kind):
             data, type = job.task.input, self.definition.input_type
             input = await as_before(job, MADE_UP_INPUT, values.decode(data, type), data, type)
             return await (job.consult(function, context, input) if job.phase == "stop" else function(context, input))
+        except CannotMigrate:
+            # A stall is no outcome: the right code retraces this attempt, and may come further.
+            job.put_off(None)
+            raise
         except Exception as error:
             # Code that uses the harness itself can meet the close a moment before it is cancelled.
             if job.core.closing and comes_of_close(error):
