@@ -123,8 +123,8 @@ def file_tools(root: Root, *, approval: bool = True) -> list[AnyTool]:
         file = workspace.locate(path)
         with workspace.lock(file):
             data = text_files.rewritten(workspace.file(path) if file.exists() else file, encoding, content).data
-            write_atomically(file, data)
-        return _wrote(path, data)
+            warning = write_atomically(file, data)
+        return _wrote(path, data) + warning
 
     @tool(approval=approval, lenient=True)
     @fitted
@@ -140,8 +140,8 @@ def file_tools(root: Root, *, approval: bool = True) -> list[AnyTool]:
         file = workspace.file(path)
         with workspace.lock(file):
             *_, data, count = text_files.edited(file, encoding, old, new, replace_all)
-            write_atomically(file, data)
-        return f"Edited {path} in {count} {'place' if count == 1 else 'places'}."
+            warning = write_atomically(file, data)
+        return f"Edited {path} in {count} {'place' if count == 1 else 'places'}.{warning}"
 
     return [read, list_folder, grep, write, edit]
 

@@ -69,8 +69,11 @@ def workspaces(root: Root) -> Callable[[Context], Workspace]:
     return lambda ctx: fixed
 
 
-def write_atomically(file: Path, data: bytes) -> None:
-    """Replace a file, keeping its permissions. A reader, or a crash, finds the old bytes or the new."""
+def write_atomically(file: Path, data: bytes) -> str:
+    """Replace a file, keeping its permissions. A reader, or a crash, finds the old bytes or the new.
+
+    If this raises, the file is as it was. It returns a warning to add to the result, which is usually empty.
+    """
     mode = stat.S_IMODE(file.stat().st_mode) if file.exists() else None
     # A rename asks only the folder's permission.
     if mode is not None and not os.access(file, os.W_OK):
@@ -85,7 +88,13 @@ def write_atomically(file: Path, data: bytes) -> None:
             stream.flush()
             system.sync_descriptor(stream.fileno())
         system.replace(draft, file)
-    finally:
+    except BaseException:
         draft.unlink(missing_ok=True)
+        raise
     # The result will say that the file is written, and must still be true after a power cut.
-    system.sync(file.parent)
+    try:
+        system.sync(file.parent)
+    except OSError as error:
+        # An error would have the model make the change again.
+        return f" A power cut could undo that, since its folder can't be synced ({error.strerror})."
+    return ""

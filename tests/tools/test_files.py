@@ -1,11 +1,12 @@
 import codecs
+import errno
 import json
 import os
 
 import pytest
 from tools.kit import caller
 
-from perdure import App, Harness, Image, PerdureError
+from perdure import App, Harness, Image, PerdureError, system
 from perdure.tools import file_tools
 
 
@@ -224,3 +225,14 @@ async def test_all_of_a_long_line_is_reached_by_following_the_notes(use, root):
         column = note and int(note.partition("offset=2, column=")[2].rstrip(".]\n"))
     assert "".join(pieces) == line and len(pieces) == 3
     assert "only 5 characters" in (await use("read", path="f", column=6)).text
+
+
+async def test_a_change_is_reported_as_made_though_its_folder_cannot_be_synced(use, root, monkeypatch):
+    def refuse(path):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(system, "sync", refuse)
+    written = await use("write", path="list.txt", content="milk\n")
+    edited = await use("edit", path="list.txt", old="milk", new="milk, eggs")
+    assert (root / "list.txt").read_text() == "milk, eggs\n"
+    assert [(each.is_error, "power cut" in each.text) for each in (written, edited)] == [(False, True)] * 2
