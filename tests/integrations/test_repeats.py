@@ -365,3 +365,33 @@ async def test_no_crash_lets_an_answer_stand_that_was_turned_down():
         return Scenario(durable_agent(agent), effects=lambda: outbox)
 
     assert (await explore_crashes(scenario, depth=1)).crash_points > 4
+
+
+PICTURE = ai.BinaryImage(b"\x89PNG\xff", media_type="image/png")
+
+
+@pytest.mark.parametrize("in_unit", [True, False])
+@pytest.mark.parametrize("value", ["in", PICTURE, [PICTURE, {"kind": "tool-return"}]])
+async def test_a_tool_that_a_result_revealed_runs_once_it_is_approved_after_a_restart(store, in_unit, value):
+    outbox = []
+
+    def log_in():
+        return ai.ToolReturn(value, content=["Look:", PICTURE], metadata={"token": "secret"}, tools=["send"])
+
+    functions = FunctionToolset([log_in, ai.Tool(lambda: value, name="look")], id="own")
+    model = Script([call("log_in"), call("look")], call("send", to="al"))
+    send = ai.Tool(mailer(outbox), defer_loading=True, requires_approval=True)
+    agent = agent_of(model, send, toolsets=[functions if in_unit else unwrapped(functions)])
+    waiting = await answer(store, agent)
+    before = model.told()
+    await approve_after_a_restart(store, agent, waiting)
+    assert (outbox, model.told()) == (["al"], [*before, ("success", "sent to al")])
+    await check_store(store)
+
+
+async def test_a_later_run_is_not_shown_the_metadata_of_a_result_that_no_reply_followed(store):
+    model = Script(call("log_in"))
+    agent = agent_of(model, ai.Tool(lambda: ai.ToolReturn("in", metadata={"token": "secret"}), name="log_in"))
+    for _ in range(2):
+        await answer(store, agent, usage_limits=ai.UsageLimits(request_limit=1))
+    assert model.told() == [("success", "in")]

@@ -52,7 +52,7 @@ class _Backend(durable_exec.JournalCallableOperationBackend[dict[str, Any]]):
             journal.held.update((getattr(ctx, "_run_held_toolsets", None) or {}).values())
             is_call = isinstance(operation_id, durable_exec.ToolsetCallToolId)
             if is_call and journal.has_call(ctx, ctx.tool_call_id) and journal.is_own_unit(ctx.tool_call_id or ""):
-                return await journal.tool_unit(ctx.tool_call_id or "", body, self._durability._value_of)
+                return await journal.tool_unit(ctx.tool_call_id or "", body)
         return await journal.step(name, body)
 
 
@@ -189,9 +189,6 @@ class PerdureDurability(durable_exec.BaseDurabilityCapability[AgentDepsT]):
 
     def _replay_of(self, tool: str) -> Replay:
         return self.replay.get(tool, "unsafe")
-
-    def _value_of(self, payload: object) -> Any:
-        return self._unwrap_tool_result(JSON_CODEC.load(durable_exec.CallToolResult, payload))
 
     def _model_stream_event_handler(self) -> EventStreamHandler[AgentDepsT] | None:
         own, stream = super()._model_stream_event_handler(), _journal().stream

@@ -357,7 +357,7 @@ class Journal:
                 return await handler(args)
             if not record.get("inline"):
                 return await handler(args)
-            return _unwrapped(await self._payload(call_id))
+            return results.value_of(await self._payload(call_id))
         finally:
             _within.reset(token)
 
@@ -395,14 +395,14 @@ class Journal:
                     raise
             if meeting.was_cut_off:
                 # Whatever a toolset makes of having cancelled its tool, the model must hear that the effect is unknown.
-                return _unwrapped(await self._payload(call_id))
+                return results.value_of(await self._payload(call_id))
             if meeting.outcome.done():
                 return value
             # No unit has reported: the tool is of a toolset that pydantic-ai leaves alone, or a hook has answered.
             plain = to_jsonable_python(value, fallback=str, bytes_mode="base64")
             meeting.report(results.output_of(shown_result(value), limits, payload=results.returned(plain), inline=True))
             payload = await self._payload(call_id)
-            return value if payload == results.returned(plain) else _unwrapped(payload)
+            return value if payload == results.returned(plain) else results.value_of(payload)
         except ApprovalRequired:
             if not meeting.outcome.done():
                 calls.ask_again(self._core, self._tasks[call_id])
@@ -410,10 +410,10 @@ class Journal:
         except Exception as error:
             if isinstance(error, NoEffect) or (self._core.closing and comes_of_close(error)):
                 meeting.report(error)
-                return _unwrapped(await self._payload(call_id))
+                return results.value_of(await self._payload(call_id))
             if not meeting.outcome.done() and (unknown := self._unknown_effect(call_id, error)):
                 meeting.report(unknown)
-                return _unwrapped(await self._payload(call_id))
+                return results.value_of(await self._payload(call_id))
             is_for_model = isinstance(
                 error, ToolFailed | exceptions.ModelRetry | exceptions.ToolRetryError | exceptions.ToolFailedError
             )
@@ -439,9 +439,7 @@ class Journal:
             )
         return self._uses[call_id] == 1
 
-    async def tool_unit(
-        self, call_id: str, body: Callable[[], Awaitable[Any]], unwrap: Callable[[Payload], Any]
-    ) -> Payload:
+    async def tool_unit(self, call_id: str, body: Callable[[], Awaitable[Any]]) -> Payload:
         """Run the tool itself, if its call has let the run in, and give the payload as it is stored."""
         if (meeting := self._open_meeting(call_id)) is not None:
             try:
@@ -461,7 +459,7 @@ class Journal:
             else:
                 shown: list[Part]
                 try:
-                    shown, is_error = shown_result(unwrap(payload)), False
+                    shown, is_error = shown_result(results.value_of(payload)), False
                 except ApprovalRequired:
                     return payload
                 except Exception as refusal:
@@ -470,12 +468,6 @@ class Journal:
                     shown, is_error = [Text(str(refusal) or type(refusal).__name__)], True
                 meeting.report(results.output_of(shown, self._core.limits, is_error=is_error, payload=payload))
         return await self._payload(call_id)
-
-
-def _unwrapped(payload: Payload) -> Any:
-    if payload["kind"] == "tool_failed":
-        raise ToolFailed(payload["message"])
-    return payload["result"]
 
 
 def _validated(ctx: RunContext[Any], arguments: dict[str, Any]) -> Any:

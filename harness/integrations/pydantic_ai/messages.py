@@ -151,7 +151,9 @@ def shown_result(value: Any) -> list[Part]:
 def _return_of(result: ToolMessage, timestamp: datetime) -> theirs.ToolReturnPart:
     content: Any = content_of(result.content)
     if isinstance(content, str) and result.details is not None:
-        content = record_in(result, hooked=True)["payload"].get("result", content)
+        value = record_in(result, hooked=True)["payload"].get("result", content)
+        # A `ToolReturn` also holds metadata, which is not for the model.
+        content = content if isinstance(value, dict) and value.get("kind") == "tool-return" else value
     return theirs.ToolReturnPart(
         result.name, content, result.call_id, timestamp=timestamp, outcome="failed" if result.is_error else "success"
     )

@@ -12,7 +12,9 @@ import zlib
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_ai.durable_exec import JSON_CODEC, CallToolResult
 from pydantic_ai.durable_exec._model_error_codec import decode_model_error, encode_model_error
+from pydantic_ai.durable_exec._toolset import unwrap_tool_call_result
 from pydantic_ai.exceptions import ModelAPIError, ModelRetry, ToolRetryError
 
 from perdure.agent.values.messages import Diagnostic, Part, Text, ToolMessage, text_of
@@ -35,6 +37,11 @@ _LOST_SIGHT = re.compile(
 
 def returned(value: Any) -> Payload:
     return {"kind": "tool_return", "result": value}
+
+
+def value_of(payload: Payload) -> Any:
+    """Return or raise what the tool did. A `ToolReturn` is one again, so the tools that it revealed stay offered."""
+    return unwrap_tool_call_result(JSON_CODEC.load(CallToolResult, payload))
 
 
 def _checksum(text: str) -> int:
