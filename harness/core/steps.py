@@ -27,6 +27,13 @@ class _Spawned(Struct, frozen=True):
     input: Raw
 
 
+class _Inside(Struct, frozen=True):
+    """The positions and signals that a memo's function took, which count for a rerun that skips it."""
+
+    positions: dict[str, int]
+    received: dict[str, int]
+
+
 def check_key(key: str) -> str:
     if "/" in values.check_name("A key", key) or is_position(key):
         raise InvalidValue(
@@ -72,8 +79,8 @@ class Steps:
         self._job = job
         self._prefix = prefix
         self._positions: Counter[str] = Counter()
-        # The steps of the signals that this pass has taken.
-        self._received: set[str] = set()
+        # The steps of the signals that this pass has taken, and how often.
+        self._received: Counter[str] = Counter()
         self.ended = False
 
     def end(self) -> None:
@@ -114,9 +121,24 @@ class Steps:
         name, what = f"memo/:{key}", f"Memo {key!r}"
         if self._prefix and name not in self.job.steps:
             name = f"memo/{self._prefix}:{key}"
-        body = self.job.steps.get(name)
+        job, inside = self.job, f"inside/{name}"
+        # Only the job's own asyncio task takes positions, and it may move on while another is in a memo.
+        counts = not job.on_side_task() and name not in self._positions
+        body = job.steps.get(name)
         if body is None:
-            body = values.encode(await called(function), self.job.core.limits, type, what)
+            positions, received = self._positions.copy(), self._received.copy()
+            body = values.encode(await called(function), job.core.limits, type, what)
+            if counts and self._positions != positions:
+                # Counted like a step, so that they count once however often it is read, as by a memo around it.
+                self._positions[name] = 1
+            taken = _Inside(self._positions - positions if counts else {}, self._received - received)
+            if taken.positions or taken.received:
+                with self.job.commit() as commit:
+                    commit.put_step(job.id, inside, encode_record(taken))
+        elif inside in job.steps:
+            taken = values.decode(job.steps[inside], _Inside)
+            self._positions.update(taken.positions if counts else {})
+            self._received.update(taken.received)
         return values.decode(await self._once(name, body), type, what)
 
     async def _deadline(self, name: str, seconds: float) -> float:
@@ -132,9 +154,9 @@ class Steps:
         try:
             value = await signals.receive(self.job, key, type, deadline)
         except TimeoutError:
-            self._received.add(signal_step(key))
+            self._received[signal_step(key)] += 1
             raise
-        self._received.add(signal_step(key))
+        self._received[signal_step(key)] += 1
         if (accepted := signals.accepted_step(key)) not in self.job.steps:
             # Not waited for: whatever the code does with the value is stored after it.
             with self.job.commit() as commit:
@@ -154,7 +176,7 @@ class Steps:
         Those stay whose names start with one of `kept`, and the signals that have yet to be received.
         """
         job, kept = self.job, (*kept, signal_step(""))
-        received = self._received | {name.removeprefix(_TAKEN) for name in job.steps if name.startswith(_TAKEN)}
+        received = {*self._received, *(name.removeprefix(_TAKEN) for name in job.steps if name.startswith(_TAKEN))}
         for name in [name for name in job.steps if name in received or not name.startswith(kept)]:
             commit.put_step(job.id, name, None)
         job.progress(commit)

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import suppress
 
 import pytest
 from core.rig import Tap, crash, echo, forever, listener, notes, noting, opened, status
@@ -110,6 +111,99 @@ async def test_memo_runs_again_if_a_crash_came_before_its_value_was_stored(store
             await (await harness.spawn(rememberer, None, key="k")).wait()
     async with opened(store, rememberer) as harness:
         assert await (await harness.spawn(rememberer, None, key="k")).wait() == "stored"
+
+
+@pytest.mark.parametrize("commits", range(1, 11))
+async def test_rerun_that_skips_a_memos_function_counts_the_keyless_steps_in_it(store, commits):
+    paid = []
+
+    @tool(replay="safe")
+    async def price() -> int:
+        """Look the price up."""
+        return 5
+
+    @tool(replay="idempotent")
+    async def pay(ctx: Context, amount: int) -> None:
+        """Pay."""
+        paid.append((ctx.idempotency_key, amount))
+
+    @task("buyer")
+    async def buyer(ctx: Context, _: None) -> None:
+        async def quote() -> int:
+            await ctx.transaction(noting("quoted"))
+            return (await ctx.call(price)).value
+
+        amount = await ctx.memo("total", lambda: ctx.memo("quote", quote))
+        await ctx.transaction(noting("ordered"))
+        await ctx.memo("quote", quote)
+        await ctx.call(pay, {"amount": amount})
+        await ctx.transaction(noting("paid"))
+
+    app = App(tasks=[buyer], tools=[price, pay])
+    async with Harness.open(store, app) as harness:
+        Tap(harness).crash_after = commits
+        with pytest.raises(StoreError):
+            await (await harness.spawn(buyer, None, key="k")).wait()
+    async with Harness.open(store, app) as harness:
+        await (await harness.spawn(buyer, None, key="k")).wait()
+        assert await notes(harness) == ["quoted", "ordered", "paid"] and len(set(paid)) == 1
+
+
+async def test_memo_on_another_asyncio_task_shifts_no_position(store):
+    passes = []
+
+    @task("writer")
+    async def writer(ctx: Context, _: None) -> None:
+        written = asyncio.Event()
+        aside = asyncio.create_task(ctx.memo("m", written.wait))
+        await asyncio.sleep(0)
+        await ctx.transaction(noting("a"))
+        written.set()
+        await aside
+        passes.append(None)
+        if len(passes) == 1:
+            await crash(harness)
+
+    async with opened(store, writer) as harness:
+        with pytest.raises(StoreError):
+            await (await harness.spawn(writer, None)).wait()
+    async with opened(store, writer) as harness:
+        await harness.idle()
+        assert await notes(harness) == ["a"] and len(passes) == 2
+
+
+@pytest.mark.parametrize("way", ["plain", "aside", "retried"])
+async def test_signal_that_a_memos_function_received_is_forgotten_by_a_rerun_too(store, way):
+    passes = []
+
+    async def fail(ctx: Context) -> None:
+        await ctx.wait_signal("order")
+        raise ConnectionError
+
+    @task("till", checkpoint=bool)
+    async def till(ctx: Context, _: None) -> None:
+        while True:
+            if way == "retried":
+                with suppress(ConnectionError):
+                    await ctx.memo("order", lambda: fail(ctx))
+            taking = ctx.memo("order", lambda: ctx.wait_signal("order"))
+            await ctx.transaction(noting(await (asyncio.create_task(taking) if way == "aside" else taking)))
+            passes.append(None)
+            if len(passes) == 1:
+                await crash(harness)
+            await ctx.save(True, forget=True)
+
+    async with opened(store, till) as harness:
+        handle = await harness.spawn(till, None)
+        with pytest.raises(StoreError):
+            await harness.signal(handle.id, "order", "jam")
+            await handle.wait()
+    async with opened(store, till) as harness:
+        await harness.idle()
+        assert await notes(harness) == ["jam"]
+        assert await harness.signal(handle.id, "order", "tea") == "delivered"
+        await harness.idle()
+        assert await notes(harness) == ["jam", "tea"]
 
 
 async def misuse(ctx, how):
