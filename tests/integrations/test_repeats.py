@@ -395,3 +395,31 @@ async def test_a_later_run_is_not_shown_the_metadata_of_a_result_that_no_reply_f
     for _ in range(2):
         await answer(store, agent, usage_limits=ai.UsageLimits(request_limit=1))
     assert model.told() == [("success", "in")]
+
+
+@pytest.mark.parametrize("by", ["toolset", "hook", "hook, in no unit"])
+async def test_an_answer_beside_a_call_that_must_be_tried_again_does_not_end_the_run_after_a_restart(store, by):
+    outbox = []
+
+    async def refuse():
+        raise ai.ModelRetry("Not now.")
+
+    async def guard(ctx, *, call, args, **_):
+        if call.tool_name == "refuse" and (by == "hook" or len(model.requests) == 1):
+            await refuse()
+        return args
+
+    async def barred():
+        outbox.append("barred")
+
+    early, last = (call("final_result", response=n) for n in (1, 2))
+    model = Script([early, call("refuse")], call("send", to="al"), last)
+    if by == "toolset":
+        options = {"toolsets": [unwrapped(FunctionToolset([refuse]))]}
+    else:
+        functions = FunctionToolset([ai.Tool(barred, name="refuse", durable=by == "hook")], id="own")
+        options = {"toolsets": [functions], "capabilities": [Hooks(before_tool_execute=guard)]}
+    agent = agent_of(model, ai.Tool(mailer(outbox), requires_approval=True), output_type=int, **options)
+    result = await approve_after_a_restart(store, agent, await answer(store, agent))
+    assert (result.output, outbox, model.told()[1]) == (2, ["al"], ("retried", "Not now."))
+    await check_store(store)

@@ -352,7 +352,8 @@ class Journal:
                 with meeting.cancel_scope:
                     return await self._enter(ctx, call_id, meeting, args, handler)
             record = await self._record(call_id)
-            if tool.durable is False and "checksum" in record:
+            # A request to try again may be a hook's, which kept the tool from running.
+            if tool.durable is False and "checksum" in record and record["payload"]["kind"] != "model_retry":
                 self._untaken.discard(call_id)
                 return await handler(args)
             if not record.get("inline"):
@@ -414,14 +415,14 @@ class Journal:
             if not meeting.outcome.done() and (unknown := self._unknown_effect(call_id, error)):
                 meeting.report(unknown)
                 return results.value_of(await self._payload(call_id))
-            is_for_model = isinstance(
-                error, ToolFailed | exceptions.ModelRetry | exceptions.ToolRetryError | exceptions.ToolFailedError
-            )
-            meeting.report(
-                ToolOutput(str(error), is_error=True)
-                if is_for_model
-                else results.output_of_error(error, limits, inline=True)
-            )
+            if isinstance(error, exceptions.ModelRetry | exceptions.ToolRetryError):
+                # Unlike a failure, it keeps an answer in the same reply from ending the run.
+                retry = {"kind": "model_retry", "message": str(error)}
+                meeting.report(results.output_of([Text(str(error))], limits, is_error=True, payload=retry, inline=True))
+            elif isinstance(error, ToolFailed | exceptions.ToolFailedError):
+                meeting.report(ToolOutput(str(error), is_error=True))
+            else:
+                meeting.report(results.output_of_error(error, limits, inline=True))
             raise
         finally:
             meeting.report(calls.CUT_OFF)
