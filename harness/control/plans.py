@@ -98,6 +98,10 @@ async def _outlook(runtime: Runtime, stored: Task, task: Task) -> tuple[str, str
         return "run", "has only to be wound up", missing if has_sequel else None
     if task.marked:
         # Ending it without its code would skip its clean-up.
+        try:
+            await _upgraded(core, stored)
+        except CannotMigrate as reason:
+            return "abort", f"would be aborted without its clean-up: {reason}", missing
         return "abort", "would be aborted", missing
     try:
         current = await _upgraded(core, stored)

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 Migration = Callable[[Any, Any], tuple[Any, Any]]
 
+# Starts the keys of the positions and timeouts of the code that cleans up after an abort.
+CLEAN_UP = "abort/"
+
 
 class Kind(ABC):
     """A kind of task. Runs, tool calls and an application's tasks are all kinds, and the core treats them alike."""
@@ -113,7 +116,7 @@ def upgraded(task: Task, kind: Kind | None, steps: Iterable[str], limits: Limits
 
 def _migrated(task: Task, kind: Kind, steps: Iterable[str], limits: Limits) -> Task:
     shifting = [version for version in range(task.version, kind.version) if version not in kind.compatible_steps]
-    if shifting and any(is_position(name.partition("/")[2]) for name in steps):
+    if shifting and any(is_position(name.partition("/")[2].removeprefix(CLEAN_UP)) for name in steps):
         raise CannotMigrate(
             f"it has steps without keys from version {task.version}; "
             f"if they keep their order, say so with compatible_steps={shifting}"

@@ -3,11 +3,12 @@
 import asyncio
 
 import pytest
-from core.rig import Tap, crash, forever, listener, opened, status, turns
+from core.rig import Tap, crash, forever, listener, notes, noting, opened, status, turns
 from msgspec import Struct
 from msgspec.structs import replace
 
 from perdure import Agent, CannotMigrate, Context, Document, StoreError, task, tool
+from perdure.control import plans
 from perdure.core import states
 from perdure.testing import ScriptedModel, call
 from support import calling, tool_messages
@@ -110,6 +111,34 @@ async def test_record_newer_than_the_code_is_stalled(store):
 async def test_keyless_steps_that_are_declared_compatible_let_a_migration_through(store):
     id = await leave_waiting(store, input="keyless")
     assert (await after_running(store, id, third(compatible_steps=[1, 2]))).outcome.status == "completed"
+
+
+@pytest.mark.parametrize(("compatible", "ending"), [([], "orphaned"), ([1], "aborted")])
+async def test_keyless_steps_of_on_abort_must_be_declared_compatible_too(store, compatible, ending):
+    async def old(ctx: Context, _: None) -> None:
+        await ctx.transaction(noting("refunded"))
+        await crash(harness)
+
+    async def new(ctx: Context, _: None) -> None:
+        for note in ["refunded", "logged"] if compatible else ["logged", "refunded"]:
+            await ctx.transaction(noting(note))
+
+    async def order(ctx: Context, _: None) -> None:
+        await ctx.wait_signal("go")
+
+    async with opened(store, before := task("order", on_abort=old)(order)) as harness:
+        handle = await harness.spawn(before, None)
+        with pytest.raises(StoreError):
+            await harness.abort(handle.id)
+            await handle.wait()
+    after = task("order", on_abort=new, version=2, migrations={1: lambda *same: same}, compatible_steps=compatible)
+    async with opened(store, after(order), resume=False) as harness:
+        (step,) = await plans.plan(harness._runtime)
+        assert ("compatible_steps=[1]" in step.detail) == (not compatible)
+        await harness.resume()
+        await harness.idle()
+        assert await notes(harness) == (["refunded", "logged"] if compatible else ["refunded"])
+        assert await status(harness, handle.id) == ending
 
 
 @pytest.mark.parametrize("wrong", [[], [third({})]])
