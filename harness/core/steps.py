@@ -12,12 +12,14 @@ from perdure.core import signals, values
 from perdure.core.commit import Commit
 from perdure.core.errors import InvalidValue, KeyConflict, KeyRequired, TaskEnded
 from perdure.core.job import Job, signal_step
-from perdure.core.kinds import Kind, is_position
+from perdure.core.kinds import CLEAN_UP, Kind, is_position
 from perdure.core.transactions import Transaction, transaction
 from perdure.storage.records import encode_record
 
 # Before the name of a signal's step, this makes that of the step which says that a checkpoint has passed it.
 _TAKEN = "taken/"
+# The step which says that the checkpoint has moved without forgetting, so that some steps may lie behind it.
+_PASSED = "passed/:steps"
 
 
 class _Spawned(Struct, frozen=True):
@@ -81,6 +83,7 @@ class Steps:
         self._positions: Counter[str] = Counter()
         # The steps of the signals that this pass has taken, and how often.
         self._received: Counter[str] = Counter()
+        self._has_stepped = False
         self.ended = False
 
     def end(self) -> None:
@@ -95,6 +98,7 @@ class Steps:
     def key(self, operation: str, key: str | None) -> str:
         job = self.job
         job.core.check_usable()
+        self._has_stepped = True
         if key is not None:
             return self._prefix + check_key(key)
         if job.on_side_task():
@@ -104,8 +108,12 @@ class Steps:
                 "could differ on a rerun. Give it a key, as in key='first'."
             )
         self._positions[operation] += 1
-        # Clean-up counts from one again, and must not be handed the steps of the code that was aborted.
-        return f"{'abort/' if job.phase == 'stop' else self._prefix}{self._positions[operation]}"
+        return f"{self._own_prefix}{self._positions[operation]}"
+
+    @property
+    def _own_prefix(self) -> str:
+        """Clean-up must not be handed the positions or the timeouts of the code that was aborted."""
+        return CLEAN_UP if self.job.phase == "stop" else self._prefix
 
     async def _once(self, name: str, body: bytes) -> bytes:
         """Store a step unless it is stored already, and return what is."""
@@ -118,6 +126,7 @@ class Steps:
         return body
 
     async def memo(self, key: str, function: Callable[[], Any], type: Any) -> Any:
+        self._has_stepped = True
         name, what = f"memo/:{key}", f"Memo {key!r}"
         if self._prefix and name not in self.job.steps:
             name = f"memo/{self._prefix}:{key}"
@@ -150,7 +159,8 @@ class Steps:
         await self.job.sleep_until(await self._deadline(f"sleep/{key}", seconds))
 
     async def wait_signal(self, key: str, type: Any, timeout: float | None) -> Any:
-        deadline = None if timeout is None else await self._deadline(f"timeout/{self._prefix}:{key}", timeout)
+        self._has_stepped = True
+        deadline = None if timeout is None else await self._deadline(f"timeout/{self._own_prefix}:{key}", timeout)
         try:
             value = await signals.receive(self.job, key, type, deadline)
         except TimeoutError:
@@ -169,6 +179,15 @@ class Steps:
             if _TAKEN + name not in self.job.steps:
                 commit.put_step(self._job.id, _TAKEN + name, b"true")
         self._received.clear()
+
+    def note_passed(self, commit: Commit) -> None:
+        if _PASSED not in self.job.steps:
+            commit.put_step(self._job.id, _PASSED, b"true")
+
+    @property
+    def are_all_ahead(self) -> bool:
+        """Whether each stored step came after the checkpoint, and this pass has yet to come to any."""
+        return not self._has_stepped and _PASSED not in self.job.steps
 
     def forget(self, commit: Commit, kept: tuple[str, ...]) -> None:
         """Delete the task's steps, and count positions from one again, as a rerun from its checkpoint will.

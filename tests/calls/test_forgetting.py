@@ -26,7 +26,7 @@ async def result_of(store, function, *tools):
         return await (await harness.spawn(definition, None)).wait()
 
 
-def rounds(greets_first=False):
+def rounds(greets_first=False, saves="last"):
     def scenario():
         sent = []
 
@@ -40,9 +40,12 @@ def rounds(greets_first=False):
             if greets_first or ctx.checkpoint is None:
                 await ctx.call(post.bind("hello"), key="hello")
             for lap in range(ctx.checkpoint or 0, laps):
+                if saves != "last":
+                    await ctx.save(lap, forget=True)
                 await ctx.call(post.bind(f"lap {lap}"))
                 await ctx.sleep(60)
-                await ctx.save(lap + 1, forget=True)
+                if saves != "first":
+                    await ctx.save(lap + 1, forget=saves == "last")
 
         @tool(replay="safe")
         async def start(ctx: Context):
@@ -57,8 +60,32 @@ def rounds(greets_first=False):
     return scenario
 
 
-async def test_a_task_that_forgets_its_steps_does_each_once_at_every_crash_point():
-    await explore_crashes(rounds(), depth=1)
+@pytest.mark.parametrize("saves", ["last", "first", "both"])
+async def test_a_task_that_forgets_its_steps_does_each_once_at_every_crash_point(saves):
+    await explore_crashes(rounds(saves=saves), depth=1)
+
+
+async def test_a_save_that_opens_a_lap_forgets_none_of_it_after_a_migration(store):
+    sent = []
+
+    @tool
+    async def post() -> None:
+        sent.append(None)
+
+    async def lap(ctx: Context, _: None) -> None:
+        await ctx.save(ctx.checkpoint or 1, forget=True)
+        await ctx.call(post, key="post")
+        await ctx.wait_signal("go")
+
+    old = task("lap")(lap)
+    new = task("lap", version=2, migrations={1: lambda input, page: (input, {"page": page})})(lap)
+    async with opened(store, App(tasks=[old], tools=[post])) as harness:
+        id = (await harness.spawn(old, None)).id
+        await harness.idle()
+    async with opened(store, App(tasks=[new], tools=[post])) as harness:
+        await harness.signal(id, "go")
+        await harness.idle()
+        assert (await harness.task(id)).outcome.status == "completed" and len(sent) == 1
 
 
 async def test_the_explorer_finds_a_forgotten_call_that_the_checkpoint_does_not_skip():

@@ -149,6 +149,26 @@ async def test_rerun_that_skips_a_memos_function_counts_the_keyless_steps_in_it(
         assert await notes(harness) == ["quoted", "ordered", "paid"] and len(set(paid)) == 1
 
 
+async def test_on_abort_has_a_timeout_of_its_own_for_a_signal_that_its_task_awaited(store, clock):
+    async def last_look(ctx: Context, _: None) -> None:
+        with suppress(TimeoutError):
+            await ctx.wait_signal("paid", timeout=1)
+
+    @task("order", on_abort=last_look)
+    async def order(ctx: Context, _: None) -> None:
+        await ctx.wait_signal("paid", timeout=86_400)
+
+    clock.autojump = False
+    async with opened(store, order, clock=clock) as harness:
+        handle = await harness.spawn(order, None)
+        await clock.settle()
+        await harness.abort(handle.id)
+        await clock.settle()
+        clock.advance(1)
+        await clock.settle()
+        assert await status(harness, handle.id) == "aborted"
+
+
 async def test_memo_on_another_asyncio_task_shifts_no_position(store):
     passes = []
 

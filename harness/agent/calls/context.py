@@ -303,6 +303,10 @@ class TaskContext(Context):
         self._check_task()
         job = self._steps.job
         encoded = values.encode(checkpoint, job.core.limits, self._checkpoint_type, "The checkpoint")
+        moves = job.task.checkpoint != Raw(encoded)
+        if forget and self._steps.are_all_ahead:
+            # A rerun that opens its lap with this save again needs the lap's steps. An upgrade may spell it anew.
+            moves = forget = moves and values.decode(encoded, self._checkpoint_type) != self.checkpoint
         if forget and (job.waiters or job.core.tree.has_children(job.id)):
             raise PerdureError(
                 "save(forget=True) came while this task still has a call, a child or a wait in progress, which a "
@@ -316,6 +320,8 @@ class TaskContext(Context):
                 commit.after(self._scope.live.caller_ended, job.task)
             else:
                 self._steps.note_received(commit)
+                if moves:
+                    self._steps.note_passed(commit)
         await commit.stored()
 
     def _check_task(self) -> None:
