@@ -8,7 +8,9 @@ import pydantic_ai as ai
 import pytest
 from fastmcp.client.transports import StdioTransport
 from integrations.kit import Script, agent_of, answer, call, cut_off, mailer
+from pydantic import TypeAdapter
 from pydantic_ai.capabilities import Hooks, ModelFallback
+from pydantic_ai.exceptions import SkipToolExecution
 from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, WrapperToolset
@@ -423,3 +425,117 @@ async def test_an_answer_beside_a_call_that_must_be_tried_again_does_not_end_the
     result = await approve_after_a_restart(store, agent, await answer(store, agent))
     assert (result.output, outbox, model.told()[1]) == (2, ["al"], ("retried", "Not now."))
     await check_store(store)
+
+
+class Refusal(Exception):
+    """Like an HTTP client's, it can't be made from its words alone."""
+
+    def __init__(self, message, *, status):
+        super().__init__(message)
+        self.status = status
+
+
+def recovering(by):
+    """Options for an agent whose tool `fetch` gives no result of its own, and whose run goes on."""
+
+    def fetch():
+        if by == "validation":
+            TypeAdapter(int).validate_python("many")
+        raise Refusal("Not found.", status=404)
+
+    def on_error(ctx, *, error, **_):
+        if by == "retry":
+            raise ai.ModelRetry(f"Status {error.status}")
+        return f"Status {error.status}"
+
+    def skip(ctx, *, call, args, **_):
+        if call.tool_name == "fetch":
+            raise SkipToolExecution({"cached": True})
+        return args
+
+    async def wrap(ctx, *, args, handler, **_):
+        try:
+            return await handler(args)
+        except Refusal as error:
+            return f"Failed: {error}"
+
+    class Catching(WrapperToolset):
+        async def call_tool(self, *args):
+            try:
+                return await super().call_tool(*args)
+            except Refusal as error:
+                return {"status": error.status}
+
+    functions = FunctionToolset([fetch], id="own")
+    if by in ("toolset", "validation"):
+        return {"toolsets": [Catching(functions) if by == "toolset" else unwrapped(functions)]}
+    hooks = {"skip": {"before_tool_execute": skip}, "wrap": {"tool_execute": wrap}}
+    return {"toolsets": [functions], "capabilities": [Hooks(**hooks.get(by, {"tool_execute_error": on_error}))]}
+
+
+@pytest.mark.parametrize("by", ["result", "retry", "toolset", "wrap", "skip", "validation"])
+async def test_a_run_that_got_over_an_exception_gets_over_it_after_a_restart(store, by):
+    outbox = []
+    model = Script(call("fetch"), call("send", to="al"))
+    agent = agent_of(model, ai.Tool(mailer(outbox), requires_approval=True), **recovering(by))
+    waiting = await answer(store, agent)
+    (before,) = model.told()
+    result = await approve_after_a_restart(store, agent, waiting)
+    assert (result.status, outbox) == ("done", ["al"]), result.error
+    after = model.told()[0]
+    assert after[0] == "retried" if by == "validation" else after == before
+    await check_store(store)
+
+
+@pytest.mark.parametrize("in_unit", [True, False])
+@pytest.mark.parametrize("how", ["returns", "retries"])
+async def test_what_a_hook_makes_of_an_error_does_not_hide_an_attempt_that_was_cut_off(store, in_unit, how):
+    entered = asyncio.Event()
+
+    async def send():
+        if entered.is_set():
+            raise ConnectionError
+        entered.set()
+        await asyncio.Future()
+
+    def on_error(ctx, **_):
+        if how == "retries":
+            raise ai.ModelRetry("Try again.")
+        return "Try again."
+
+    functions = FunctionToolset([send], id="own")
+    model = Script(call("send"))
+    toolsets, hooks = [functions if in_unit else unwrapped(functions)], Hooks(tool_execute_error=on_error)
+    await cut_off(
+        store, agent_of(model, toolsets=toolsets, capabilities=[hooks], replay={"send": "idempotent"}), entered
+    )
+    assert "unknown" in model.told()[0][1]
+
+
+@pytest.mark.parametrize("skipped", [True, False])
+async def test_a_call_that_ran_in_no_unit_counts_towards_the_usage_limit_after_a_restart(store, skipped):
+    counts = []
+
+    def count(ctx, request):
+        counts.append(ctx.usage.tool_calls)
+        return request
+
+    own = unwrapped(FunctionToolset([ai.Tool(lambda: "page", name="fetch")], id="own"))
+    options = recovering("skip") if skipped else {"toolsets": [own], "capabilities": []}
+    options["capabilities"].append(Hooks(before_model_request=count))
+    agent = agent_of(Script(call("fetch"), call("confirm")), confirming(), **options)
+    await approve_after_a_restart(store, agent, await answer(store, agent))
+    assert counts == [0, 1, 0, 1, 2]
+
+
+async def test_no_crash_ends_a_run_that_gets_over_an_exception():
+    def scenario():
+        outbox = []
+        agent = agent_of(Script(call("fetch"), call("send", to="al")), mailer(outbox), **recovering("result"))
+
+        async def check(harness):
+            assert (await (await harness.conversation("main")).messages())[-1].text == "done"
+
+        return Scenario(durable_agent(agent), effects=lambda: outbox, check=check)
+
+    assert (await explore_crashes(scenario, depth=1)).crash_points > 4

@@ -175,6 +175,20 @@ class PerdureDurability(durable_exec.BaseDurabilityCapability[AgentDepsT]):
             return await journal.call(ctx, call.tool_call_id, tool_def, args, handler)
         return await handler(args)
 
+    async def on_tool_execute_error(
+        self,
+        ctx: RunContext[AgentDepsT],
+        *,
+        call: theirs.ToolCallPart,
+        tool_def: ToolDefinition,
+        args: dict[str, Any],
+        error: Exception,
+    ) -> Any:
+        """Note that a tool has failed, before another capability makes a result of that."""
+        if self.in_durable_context and _journal().has_call(ctx, call.tool_call_id):
+            _journal().note_error(call.tool_call_id)
+        raise error
+
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[AgentDepsT], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:

@@ -14,7 +14,7 @@ from itertools import takewhile
 from typing import Any, cast
 
 from pydantic import ValidationError
-from pydantic_ai import ApprovalRequired, RunContext, ToolFailed, exceptions
+from pydantic_ai import ApprovalRequired, RunContext, exceptions
 from pydantic_ai import messages as theirs
 from pydantic_ai.tools import ToolDefinition
 from pydantic_core import to_jsonable_python
@@ -105,12 +105,13 @@ class Journal:
         self._step = 0
         self._turns = 0
         self._uses: Counter[str] = Counter()
-        # Of this turn, by call id: its calls, their tasks that were live, their results, and those that need approval.
+        # Of this turn, by call id: its calls, their tasks that were live, their results, and those that need approval
+        # or whose tool has raised.
         self._calls: dict[str, ToolCall] = {}
         self._tasks: dict[str, str] = {}
         self._results: dict[str, ToolMessage] = {}
         self._asking: set[str] = set()
-        self._raised: dict[str, Exception] = {}
+        self._raised: set[str] = set()
         # Those of a stored turn for which this pass has yet to take the result.
         self._untaken: set[str] = set()
         self._is_inherited = False
@@ -184,7 +185,7 @@ class Journal:
             await (self._job.stored() if ids else self.run.close_turn([]))
         self.reply, self._step, self._turns = reply, ctx.run_step, self._turns + 1
         self._calls = {call.id: call for call in reply.tool_calls}
-        self._tasks, self._results, self._asking, self._raised = tasks, found, set(), {}
+        self._tasks, self._results, self._asking, self._raised = tasks, found, set(), set()
         self._uses.clear()
         return response_of(reply)
 
@@ -306,6 +307,10 @@ class Journal:
     def ask_approval(self, call_id: str) -> None:
         self._asking.add(call_id)
 
+    def note_error(self, call_id: str) -> None:
+        """Keep the call's result an error, whatever is made of it: that alone leaves an earlier attempt unknown."""
+        self._raised.add(call_id)
+
     async def _result(self, call_id: str) -> ToolMessage:
         if call_id not in self._results:
             await self._job.join(self._tasks[call_id])
@@ -323,7 +328,7 @@ class Journal:
         self._untaken.discard(call_id)
         record = await self._record(call_id)
         if "raised" in record:
-            raise self._raised.get(call_id) or results.revived(record["raised"])
+            raise results.revived(record["raised"])
         return cast(Payload, record["payload"])
 
     def _open_meeting(self, call_id: str) -> calls.Meeting | None:
@@ -345,6 +350,7 @@ class Journal:
         """Make one of the model's calls with `handler`, which runs the agent's own hooks around the tool."""
         token = _within.set(call_id)
         self._uses[call_id] = 0
+        self._raised.discard(call_id)
         try:
             meeting = await self._admitted(ctx, call_id)
             if meeting is not None:
@@ -358,6 +364,8 @@ class Journal:
                 return await handler(args)
             if not record.get("inline"):
                 return await handler(args)
+            # pydantic-ai counts a call as it leaves the tool, which this pass doesn't enter.
+            ctx.usage.tool_calls += not self._results[call_id].is_error
             return results.value_of(await self._payload(call_id))
         finally:
             _within.reset(token)
@@ -391,6 +399,9 @@ class Journal:
                 args = _validated(ctx, meeting.arguments)
             try:
                 value = await handler(args)
+            except exceptions.SkipToolExecution as skip:
+                value = skip.result
+                ctx.usage.tool_calls += 1
             except Exception:
                 if not meeting.was_cut_off:
                     raise
@@ -401,9 +412,12 @@ class Journal:
                 return value
             # No unit has reported: the tool is of a toolset that pydantic-ai leaves alone, or a hook has answered.
             plain = to_jsonable_python(value, fallback=str, bytes_mode="base64")
-            meeting.report(results.output_of(shown_result(value), limits, payload=results.returned(plain), inline=True))
+            shown, given = shown_result(value), results.returned(plain)
+            meeting.report(
+                results.output_of(shown, limits, is_error=call_id in self._raised, payload=given, inline=True)
+            )
             payload = await self._payload(call_id)
-            return value if payload == results.returned(plain) else results.value_of(payload)
+            return value if payload == given else results.value_of(payload)
         except ApprovalRequired:
             if not meeting.outcome.done():
                 calls.ask_again(self._core, self._tasks[call_id])
@@ -412,18 +426,13 @@ class Journal:
             if isinstance(error, NoEffect) or (self._core.closing and comes_of_close(error)):
                 meeting.report(error)
                 return results.value_of(await self._payload(call_id))
-            if not meeting.outcome.done() and (unknown := self._unknown_effect(call_id, error)):
-                meeting.report(unknown)
-                return results.value_of(await self._payload(call_id))
-            if isinstance(error, exceptions.ModelRetry | exceptions.ToolRetryError):
-                # Unlike a failure, it keeps an answer in the same reply from ending the run.
-                retry = {"kind": "model_retry", "message": str(error)}
-                meeting.report(results.output_of([Text(str(error))], limits, is_error=True, payload=retry, inline=True))
-            elif isinstance(error, ToolFailed | exceptions.ToolFailedError):
-                meeting.report(ToolOutput(str(error), is_error=True))
-            else:
-                meeting.report(results.output_of_error(error, limits, inline=True))
-            raise
+            if meeting.outcome.done():
+                raise
+            meeting.report(self._unknown_effect(call_id, error) or results.output_of_error(error, limits))
+            if "checksum" in await self._record(call_id):
+                raise
+            # The stored result says more, such as that the effect is unknown.
+            return results.value_of(await self._payload(call_id))
         finally:
             meeting.report(calls.CUT_OFF)
 
@@ -455,8 +464,9 @@ class Journal:
                 elif unknown := self._unknown_effect(call_id, error):
                     meeting.report(unknown)
                 else:
-                    self._raised[call_id] = error
-                    meeting.report(results.output_of_error(error, self._core.limits))
+                    # An exception can't be stored whole, so what the toolsets and hooks make of it is stored instead.
+                    self.note_error(call_id)
+                    raise
             else:
                 shown: list[Part]
                 try:

@@ -9,13 +9,14 @@ from __future__ import annotations
 import re
 import sys
 import zlib
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
 
 from pydantic import ValidationError
 from pydantic_ai.durable_exec import JSON_CODEC, CallToolResult
 from pydantic_ai.durable_exec._model_error_codec import decode_model_error, encode_model_error
 from pydantic_ai.durable_exec._toolset import unwrap_tool_call_result
-from pydantic_ai.exceptions import ModelAPIError, ModelRetry, ToolRetryError
+from pydantic_ai.exceptions import ModelAPIError, ModelRetry, ToolFailed, ToolFailedError, ToolRetryError
 
 from perdure.agent.values.messages import Diagnostic, Part, Text, ToolMessage, text_of
 from perdure.agent.values.results import UNKNOWN_EFFECT, ToolOutput
@@ -25,6 +26,7 @@ from perdure.core.values import clean
 
 ISSUER = "pydantic-ai"
 Payload = dict[str, Any]
+_RETRIED = (ModelRetry, ToolRetryError, ValidationError)
 # A timeout of pydantic-ai's, or a lost answer of an MCP server. Of both, it keeps only the words, as a `ModelRetry`.
 _LOST_SIGHT = re.compile(
     r"Timed out after |Request '\S+' timed out|Connection closed|SSE stream (failed|ended)|HTTP request failed: "
@@ -54,21 +56,26 @@ def output_of(shown: list[Part], limits: Limits, *, is_error: bool = False, **re
     text = text_of(tuple(shown))
     payload = {name: value for name, value in record.get("payload", {}).items() if value is not None}
     may_be_cut = len(text) * 4 > limits.result_bytes
-    if payload == returned(text) and not may_be_cut:
+    if payload == returned(text) and not is_error and not may_be_cut:
         del record["payload"]
     return ToolOutput(shown, is_error=is_error, details={ISSUER: {**record, "checksum": _checksum(text)}})
 
 
-def output_of_error(error: Exception, limits: Limits, **record: Any) -> ToolOutput:
-    return output_of([Text(describe(error))], limits, is_error=True, raised=remains_of(error), **record)
+def output_of_error(error: Exception, limits: Limits) -> ToolOutput:
+    """The result of a call that has ended in an exception, after the run's own hooks have had their say."""
+    # Unlike a failure, a request to try again keeps an answer in the same reply from ending the run.
+    is_retried = isinstance(error, _RETRIED)
+    if is_retried or isinstance(error, ToolFailed | ToolFailedError):
+        payload = {"kind": "model_retry" if is_retried else "tool_failed", "message": str(error)}
+        return output_of([Text(str(error))], limits, is_error=True, payload=payload, inline=True)
+    return output_of([Text(describe(error))], limits, is_error=True, raised=remains_of(error), inline=True)
 
 
 def lost_sight(refusal: Exception) -> ToolOutput | None:
     """The result of a call whose effect is unknown, if that lies behind a request to try again or an MCP error."""
     # With `tool_error_behavior="error"` the SDK's own exception comes. It goes by name, as the SDK is optional.
     is_from_mcp = type(refusal).__name__.lower() == "mcperror"
-    is_retried = isinstance(refusal, ModelRetry | ToolRetryError | ValidationError)
-    if (is_from_mcp or is_retried) and _LOST_SIGHT.match(why := str(refusal)):
+    if (is_from_mcp or isinstance(refusal, _RETRIED)) and _LOST_SIGHT.match(why := str(refusal)):
         note = Diagnostic("error", "interrupted", clean(f"{why.rstrip('.')}. {UNKNOWN_EFFECT}"))
         return ToolOutput(is_error=True, diagnostics=[note])
     return None
@@ -98,8 +105,11 @@ def revived(remains: dict[str, Any]) -> Exception:
     (module, name), message = remains["class"], remains["message"]
     cls = getattr(sys.modules.get(module), name, None)
     if isinstance(cls, type) and issubclass(cls, Exception):
-        try:
-            return cls(message)
-        except Exception:
-            pass
+        with suppress(Exception):
+            if str(error := cls(message)) == message:
+                return error
+        # Its constructor takes more than words, but an `except` clause must still catch it.
+        with suppress(Exception):
+            plain = {"__module__": module, "__init__": Exception.__init__, "__str__": Exception.__str__}
+            return cast(Exception, type(name, (cls,), plain)(message))
     return RuntimeError(f"{name}: {message}")
