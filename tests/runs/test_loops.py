@@ -4,7 +4,7 @@ from contextlib import suppress
 import pytest
 from runs.kit import Gate, Recording, crash, echo, events_until, texts, turns
 
-from perdure import Agent, CannotMigrate, Document, Harness, Limits, Usage, before_tool, tool
+from perdure import Agent, App, CannotMigrate, Context, Document, Harness, Limits, Usage, before_tool, task, tool
 from perdure.models import ModelError
 from perdure.testing import ScriptedModel, call, reply
 from support import ask
@@ -405,3 +405,56 @@ async def test_a_turn_that_stalled_its_run_is_taken_once_the_right_code_is_back(
         result = await (await harness.submission(submission.id)).wait()
     # A loop that has acted on the failure must meet it again.
     assert (result.reason == "faulted") if goes_on else (result.text == "hi")
+
+
+@task("watchdog")
+async def watchdog(ctx: Context, _: None) -> None:
+    await ctx.wait_signal("finished")
+
+
+async def test_a_restarted_loop_goes_on_beside_a_task_that_it_spawned(store):
+    gate, spawned = Gate(), []
+
+    async def watched(loop):
+        spawned.append(await loop.transaction(lambda tx: tx.spawn(watchdog, None)))
+        await gate.tool()
+        await harness.signal(spawned[-1], "finished")
+        return "done"
+
+    app = App(Agent(ScriptedModel([]), loop=watched), tasks=[watchdog])
+    async with Harness.open(store, app) as harness:
+        submission = await (await harness.conversation("main")).submit("go")
+        await gate.entered.wait()
+        crash(harness)
+    gate.open.set()
+    async with Harness.open(store, app) as harness:
+        await harness.idle()
+        assert (await harness.task(submission.id)).status == "terminal" and spawned[0] == spawned[1]
+
+
+@pytest.mark.parametrize("goes_on", [True, False])
+async def test_a_call_that_a_subagents_loop_gives_up_leaves_a_task_that_it_spawned_alone(store, goes_on):
+    slow, spawned, ended = Gate(), [], []
+
+    async def impatient(loop):
+        spawned.append(await loop.transaction(lambda tx: tx.spawn(watchdog, None)))
+        waiting = asyncio.create_task(loop.call("hold"))
+        await slow.entered.wait()
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        if goes_on:
+            slow.open.set()
+            await loop.say("Never mind.")
+        ended.append(None)
+        return "done"
+
+    helper = Agent(ScriptedModel([]), name="helper", tools=[slow.tool], loop=impatient)
+
+    @task("boss")
+    async def boss(ctx: Context, _: None) -> None:
+        await ctx.subagent(helper, "go")
+
+    async with Harness.open(store, App(helper, tasks=[boss, watchdog])) as harness:
+        await harness.spawn(boss, None)
+        await harness.idle()
+        assert ended and await harness.signal(spawned[0], "finished") == "delivered"

@@ -76,7 +76,7 @@ class RunKind(Kind):
         job = run.job
         try:
             driver = loop if isinstance(loop := run.scope.agent.loop, Driver) else None
-            if driver and job.core.tree.has_children(job.id):
+            if driver and run.own_work():
                 return cast(RunEnd, await driver(run))
             if resumed:
                 await run.rejoin()

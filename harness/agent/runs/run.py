@@ -14,7 +14,7 @@ from perdure.agent import events
 from perdure.agent.calls.active import Calls
 from perdure.agent.calls.gates import admit
 from perdure.agent.live.tracing import Tracer
-from perdure.agent.records.calls import ModelInput
+from perdure.agent.records.calls import TOOL_KIND, ModelInput
 from perdure.agent.records.runs import (
     COMPACTION_KIND,
     RunEnd,
@@ -120,11 +120,15 @@ class Run:
         self.tally = await read_tally(storage, self.conversation_id, self.id, state.after, is_subagent)
         self.ledger.take_up(state, self.tally)
 
+    def own_work(self) -> list[Task]:
+        """Its live calls and summaries. A task that one of its transactions spawned goes on beside its turns."""
+        return [task for task in self.job.core.tree.children(self.id) if task.kind in (TOOL_KIND, COMPACTION_KIND)]
+
     async def rejoin(self) -> None:
         """Wait for the work that an earlier process left in progress."""
         job = self.job
         crashes = job.task.restarts
-        children = job.core.tree.children(self.id)
+        children = self.own_work()
         if children:
             self.scope.live.turn_started(self.conversation_id, self.id, self.tally.turns - 1, quietly=True)
         for child in children:
@@ -150,13 +154,13 @@ class Run:
         if not self._unsettled or job.task.owner is None:
             return end
         with job.commit() as commit:
-            commit.put_all(states.mark(tree.children(self.id), tree))
+            commit.put_all(states.mark(self.own_work(), tree))
         await self.settle()
         return replace(end, effects=tuple(self.tally.effects), tool_usage=self.tally.tool_usage)
 
     async def _catch_up(self) -> None:
         if self._unsettled:
-            for child in self.job.core.tree.children(self.id):
+            for child in self.own_work():
                 await self.job.join(child.id)
             await self.recall()
             await self.load_transcript()

@@ -119,7 +119,7 @@ class Journal:
     @classmethod
     async def open(cls, run: Run, agent: object, replay_of: Callable[[str], Replay], retries: bool) -> Journal:
         # Noted before the read, so that a call which ends meanwhile is in one or the other.
-        live = {input_of(task).call_id: task.id for task in run.job.core.tree.children(run.id)}
+        live = {input_of(task).call_id: task.id for task in run.own_work()}
         if run.tally.turns:
             await run.job.stored()
         return cls(run, agent, await stored_turns(run), live, replay_of, retries)
