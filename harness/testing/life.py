@@ -302,4 +302,7 @@ class Life(process.Process):
             execution.inherited = {
                 name.removeprefix(prefix): (step.name, bytes(step.arguments).decode()) for name, step in steps.items()
             }
+        if call_step(input.key) not in job.steps:
+            # A task that has forgotten its steps may use their keys anew.
+            execution.inherited.pop(input.key, None)
         execution.asked.setdefault(input.key, (input.call.name, bytes(input.call.arguments).decode()))

@@ -65,6 +65,30 @@ async def test_a_task_that_forgets_its_steps_does_each_once_at_every_crash_point
     await explore_crashes(rounds(saves=saves), depth=1)
 
 
+async def test_a_key_that_a_rerun_skips_and_forgets_is_free_in_the_next_lap():
+    def scenario():
+        sent = []
+
+        @tool
+        async def post(text: str) -> None:
+            sent.append(text)
+
+        @task("stages", checkpoint=int)
+        async def stages(ctx: Context, _: None) -> None:
+            for stage in range(ctx.checkpoint or 0, 3):
+                if stage % 2 == 0:
+                    await ctx.save(stage, forget=True)
+                await ctx.call(post.bind(f"stage {stage}"), key=f"half-{stage % 2}")
+                await ctx.save(stage + 1)
+
+        async def start(harness):
+            await harness.spawn(stages, None, key="k")
+
+        return Scenario(App(tasks=[stages], tools=[post]), [start], lambda: sent)
+
+    await explore_crashes(scenario, depth=1)
+
+
 async def test_a_save_that_opens_a_lap_forgets_none_of_it_after_a_migration(store):
     sent = []
 
