@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import sys
 import time
 from argparse import Namespace
@@ -24,7 +25,6 @@ from benchmarks.processes import BenchmarkFailed, file_mb, scratch_folder
 from benchmarks.report import figure, table, verdict
 from benchmarks.workloads import ANSWER, SIZES, WIRE_RESULT_BYTES, WIRE_TOKENS, chat_server, echoed
 from perdure.integrations.pydantic_ai import PerdureDurability, durable_agent
-from perdure.testing import ScriptedModel, call, reply
 
 SCRIPTED_TURNS = (10, 40, 160)
 SDK_TURNS = (10, 40, SIZES["wire"])
@@ -95,31 +95,32 @@ class EmptyEngine(durable_exec.BaseDurabilityCapability):
         return EmptyBackend(agent_name=self.name, default_model_id=self.default_model_id, config=config)
 
 
-async def bare(work: Work, store: Path, *capabilities) -> float:
-    agent = work.agent(work.tool(), *capabilities)
-
+async def in_memory(agent: Agent) -> float:
     async def run(name: str) -> str:
         return (await agent.run("go", usage_limits=NO_LIMITS)).output
 
     return await timed(run)
 
 
-async def empty(work: Work, store: Path) -> float:
-    return await bare(work, store, EmptyEngine())
+async def bare(work: Work, store: Path) -> float:
+    return await in_memory(work.agent(work.tool()))
+
+
+async def floor(work: Work, store: Path) -> float:
+    """The least that makes an effect once: an engine that stores nothing, and one synced byte before each call."""
+    with store.open("ab", buffering=0) as intents:
+        tool = work.tool()
+
+        async def echo(n: int) -> str:
+            intents.write(b".")
+            await asyncio.to_thread(os.fsync, intents.fileno())
+            return await tool(n)
+
+        return await in_memory(work.agent(echo, EmptyEngine()))
 
 
 async def durable(work: Work, store: Path) -> float:
-    agent = work.agent(work.tool(), PerdureDurability())
-    return await in_harness(store, durable_agent(agent, usage_limits=NO_LIMITS))
-
-
-async def native(work: Work, store: Path) -> float:
-    """The same turns, with the same commits and syncs, and no pydantic-ai."""
-    model = ScriptedModel(lambda ask: reply(call("echo", {"n": ask.turn}) if ask.turn < work.turns else ANSWER))
-    return await in_harness(store, perdure.Agent(model, tools=[work.tool()], max_turns=None, compaction=None))
-
-
-async def in_harness(store: Path, agent: perdure.Agent) -> float:
+    agent = durable_agent(work.agent(work.tool(), PerdureDurability()), usage_limits=NO_LIMITS)
     async with perdure.Harness.open(store, agent) as harness:
 
         async def run(name: str) -> str:
@@ -148,9 +149,9 @@ async def dbos(work: Work, store: Path) -> float:
         DBOS.destroy(destroy_registry=True)
 
 
-def measure(work: Work, systems: tuple, options: Namespace) -> tuple[list[float], float]:
+def measure(work: Work, options: Namespace) -> tuple[list[float], float]:
     """Each system's median milliseconds a turn, and the kilobytes of Perdure's file."""
-    times = {system: [] for system in systems}
+    times = {system: [] for system in (bare, floor, durable, dbos)}
     for _ in range(options.repeats):
         with scratch_folder(options.output) as folder:
             for system, taken in times.items():
@@ -159,10 +160,17 @@ def measure(work: Work, systems: tuple, options: Namespace) -> tuple[list[float]
     return [*map(median, times.values())], size
 
 
-def row(work: Work, alone: float, ours: float, theirs: float, size: float) -> list[str]:
-    against = f"{ours / alone:.2f}: {verdict(ours / alone <= MOST_TIMES_BARE)}"
-    cells = [*map(figure, (alone, ours, theirs)), against, verdict(ours < theirs), f"{figure(size)} KB"]
-    return ["OpenAI SDK" if work.url else "scripted", str(work.turns), *cells]
+def row(work: Work, alone: float, least: float, ours: float, theirs: float, size: float) -> list[str]:
+    return [
+        "OpenAI SDK" if work.url else "scripted",
+        str(work.turns),
+        figure(alone),
+        f"{least / alone:.2f}",
+        f"{ours / alone:.2f}: {verdict(ours / alone <= MOST_TIMES_BARE)}",
+        f"{theirs / alone:.2f}",
+        verdict(ours < theirs),
+        f"{figure(size)} KB",
+    ]
 
 
 def main() -> None:
@@ -171,28 +179,23 @@ def main() -> None:
     options = parser.parse_args()
     if not find_spec("dbos"):
         sys.exit("This needs DBOS. Install it with: pip install 'pydantic-ai-slim[dbos]'")
-    rows = [["model", "turns", "bare, ms a turn", "Perdure", "DBOS", "against bare", "ahead of DBOS", "Perdure's file"]]
-    floors = [["turns", "an empty engine, ms a turn", "against bare", "Perdure's own agent", "their sum against bare"]]
+    rows = [["model", "turns", "bare, ms a turn", "floor", "Perdure", "DBOS", "ahead of DBOS", "Perdure's file"]]
     for turns in (report.scaled(each, options.scale) for each in SDK_TURNS):
         with chat_server(turns, WIRE_TOKENS, WIRE_RESULT_BYTES) as url:
-            times, size = measure(work := Work(turns, url), (bare, durable, dbos), options)
+            times, size = measure(work := Work(turns, url), options)
         rows.append(row(work, *times, size))
     sizes = []
     for turns in (report.scaled(each, options.scale) for each in SCRIPTED_TURNS):
-        (*times, hollow, own), size = measure(Work(turns), (bare, durable, dbos, empty, native), options)
+        times, size = measure(Work(turns), options)
         rows.append(row(Work(turns), *times, size))
         sizes.append((turns, size))
-        alone = times[0]
-        floors.append(
-            [str(turns), figure(hollow), f"{hollow / alone:.2f}", figure(own), f"{(hollow + own) / alone:.2f}"]
-        )
     (few, small), (more, middle), (most, large) = sizes
     growth = (large - middle) / (most - more) / ((middle - small) / (more - few or 1) or 1)
     text = (
         f"pydantic-ai {version('pydantic-ai-slim')} and DBOS {version('dbos')}, with `--repeats {options.repeats}`.\n"
         f"{report.machine()}.\n\n"
         f"{table(*rows)}\n\nA late turn adds {growth:.2f} times as much to the file as an early one "
-        f"(at most {MOST_GROWTH}: {verdict(growth <= MOST_GROWTH)}).\n\n{table(*floors)}"
+        f"(at most {MOST_GROWTH}: {verdict(growth <= MOST_GROWTH)})."
     )
     print(text)
     if options.write_docs:
