@@ -2,6 +2,8 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import dataclass, field
+from uuid import uuid4
 
 import pytest
 from core.rig import Tap, crash, echo, forever, listener, notes, noting, opened, status, turns
@@ -169,6 +171,30 @@ async def test_marked_task_starts_nothing_but_the_result_it_still_returns_is_sto
         await harness.abort(handle.id)
         assert await handle.wait() == "finished anyway"
         assert len(await harness.tasks()) == 1
+
+
+@dataclass
+class Order:
+    id: str = field(default_factory=lambda: uuid4().hex)
+
+
+async def test_task_that_is_aborted_as_it_gets_ready_never_starts(store):
+    aborted, late = set(), []
+
+    @task("ship")
+    async def ship(ctx: Context, order: Order) -> None:
+        if ctx.task_id in aborted:
+            late.append(ctx.task_id)
+
+    async with opened(store, ship) as harness:
+        for count in range(8):
+            handle = await harness.spawn(ship, {})
+            for _ in range(count):
+                await asyncio.sleep(0)
+            aborted.add(handle.id)
+            await harness.abort(handle.id)
+            await harness.idle()
+    assert late == []
 
 
 async def test_mark_that_is_still_being_stored_already_refuses_new_work(store):

@@ -148,7 +148,7 @@ class Model:
         self.expect(task and self.node_of[ctx.task_id] == id, f"node {id} started before it was stored")
         self.expect(not (task and _is_stopping(task)), f"node {id} started after its abort")
         # A call with a timeout is started in an asyncio task of its own, which gets here a turn of the loop later.
-        self.expect(not life.closing or node.name in ("job", "timed"), f"{node.name} node {id} started during a close")
+        self.expect(not life.closing or node.name == "timed", f"{node.name} node {id} started during a close")
         if node.name not in WITHOUT_EFFECT:
             self.check_intent(ctx.task_id, life)
         if node.name in UNSAFE:

@@ -50,7 +50,11 @@ class AppTask(Kind):
         try:
             data, type = job.task.input, self.definition.input_type
             input = await as_before(job, MADE_UP_INPUT, values.decode(data, type), data, type)
-            return await (job.consult(function, context, input) if job.phase == "stop" else function(context, input))
+            if job.phase == "stop":
+                return await job.consult(function, context, input)
+            # An abort or a close may have come during the waits above, and not yet have cancelled this.
+            job.admit()
+            return await function(context, input)
         except CannotMigrate:
             # A stall is no outcome: the right code retraces this attempt, and may come further.
             job.put_off(None)
