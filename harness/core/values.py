@@ -154,6 +154,11 @@ def encodes_as(value: Any, stored: msgspec.Raw) -> bytes | None:
     return None
 
 
+def are_alike(value: Any, one: bytes | msgspec.Raw, other: bytes | msgspec.Raw) -> bool:
+    """Whether two JSON texts differ only in the order of their fields, and of the lists where `value` has a set."""
+    return bool(_faithful(value, decode(one)) == _faithful(value, decode(other)))
+
+
 def _encode_canonical(value: Any) -> bytes:
     data = _encode(value)
     written = msgspec.json.decode(data)

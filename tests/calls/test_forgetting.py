@@ -112,6 +112,31 @@ async def test_a_save_that_opens_a_lap_forgets_none_of_it_after_a_migration(stor
         assert (await harness.task(id)).outcome.status == "completed" and len(sent) == 1
 
 
+@pytest.mark.parametrize("shape", [lambda seen: seen, lambda seen: {"order": [2, 1], "seen": seen}])
+async def test_a_save_that_opens_a_lap_forgets_none_of_it_though_a_set_comes_in_another_order(store, shape):
+    # These two collide, so their order differs as that of strings does from one process to the next.
+    sent, seen = [], [0, 8]
+
+    @tool
+    async def post() -> None:
+        sent.append(None)
+
+    @task("lap")
+    async def lap(ctx: Context, _: None) -> None:
+        await ctx.save(shape(set(seen)), forget=True)
+        await ctx.call(post)
+        await ctx.wait_signal("go")
+
+    async with opened(store, App(tasks=[lap], tools=[post])) as harness:
+        id = (await harness.spawn(lap, None)).id
+        await harness.idle()
+    seen.reverse()
+    async with opened(store, App(tasks=[lap], tools=[post])) as harness:
+        await harness.signal(id, "go")
+        await harness.idle()
+        assert ((await harness.task(id)).status, len(sent)) == ("terminal", 1)
+
+
 async def test_the_explorer_finds_a_forgotten_call_that_the_checkpoint_does_not_skip():
     with pytest.raises(ReplayViolation, match="hello"):
         await explore_crashes(rounds(greets_first=True), depth=1)

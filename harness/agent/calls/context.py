@@ -305,7 +305,9 @@ class TaskContext(Context):
         encoded = values.encode(checkpoint, job.core.limits, self._checkpoint_type, "The checkpoint")
         moves = job.task.checkpoint != Raw(encoded)
         if forget and self._steps.are_all_ahead:
-            # A rerun that opens its lap with this save again needs the lap's steps. An upgrade may spell it anew.
+            # A rerun that opens its lap with this save again needs the lap's steps. An upgrade may spell it anew,
+            # and a set has another order in each process.
+            moves = moves and not values.are_alike(checkpoint, encoded, job.task.checkpoint)
             moves = forget = moves and values.decode(encoded, self._checkpoint_type) != self.checkpoint
         if forget and (job.waiters or job.core.tree.has_children(job.id)):
             raise PerdureError(
