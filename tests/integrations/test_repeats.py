@@ -539,3 +539,19 @@ async def test_no_crash_ends_a_run_that_gets_over_an_exception():
         return Scenario(durable_agent(agent), effects=lambda: outbox, check=check)
 
     assert (await explore_crashes(scenario, depth=1)).crash_points > 4
+
+
+async def test_a_hook_cannot_send_a_call_back_for_approval_once_its_tool_has_run(store):
+    outbox = []
+
+    async def send():
+        outbox.append("mail")
+        raise ConnectionError
+
+    def on_error(ctx, **_):
+        raise ai.ApprovalRequired
+
+    agent = agent_of(Script(call("send")), send, capabilities=[Hooks(tool_execute_error=on_error)])
+    result = await answer(store, agent)
+    assert (result.reason, outbox) == ("faulted", ["mail"])
+    assert "Tool send ran and raised" in result.tool_calls[0].error

@@ -402,7 +402,9 @@ class Journal:
             except exceptions.SkipToolExecution as skip:
                 value = skip.result
                 ctx.usage.tool_calls += 1
-            except Exception:
+            except Exception as error:
+                if isinstance(error, ApprovalRequired) and call_id in self._raised:
+                    self._check_may_ask(self._calls[call_id].name)
                 if not meeting.was_cut_off:
                     raise
             if meeting.was_cut_off:
@@ -435,6 +437,14 @@ class Journal:
             return results.value_of(await self._payload(call_id))
         finally:
             meeting.report(calls.CUT_OFF)
+
+    def _check_may_ask(self, tool: str) -> None:
+        """A call that goes back to its gates counts as not run, and a denial would tell the model so."""
+        if self._replay_of(tool) != "safe":
+            raise exceptions.UserError(
+                f"Tool {tool} ran and raised, and a hook or a toolset then asked for its approval, which is too late. "
+                "Raise ModelRetry there instead, and let the tool ask for approval before it does anything."
+            )
 
     def _unknown_effect(self, call_id: str, refusal: Exception) -> ToolOutput | None:
         return None if self._replay_of(self._calls[call_id].name) == "safe" else results.lost_sight(refusal)
