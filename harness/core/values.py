@@ -159,6 +159,14 @@ def are_alike(value: Any, one: bytes | msgspec.Raw, other: bytes | msgspec.Raw) 
     return bool(_faithful(value, decode(one)) == _faithful(value, decode(other)))
 
 
+def keep_order(value: Any, encoded: bytes, stored: bytes | msgspec.Raw) -> bytes:
+    """The stored JSON if it differs from a value's only in the order of its sets, and otherwise the value's."""
+    # Any order has the same sum of bytes, which spares nearly all other values the slow walk.
+    if len(encoded) != len(stored) or encoded == (old := bytes(stored)) or sum(encoded) != sum(old):
+        return encoded
+    return old if _encode(_faithful(value, decode(encoded))) == _encode(_faithful(value, decode(old))) else encoded
+
+
 def _encode_canonical(value: Any) -> bytes:
     data = _encode(value)
     written = msgspec.json.decode(data)

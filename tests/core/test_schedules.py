@@ -621,3 +621,28 @@ async def test_scheduled_input_outlasts_an_outage_that_a_typed_one_doesnt(store)
         await (await chat.schedule(datetime.fromtimestamp(START + HOUR, UTC), "bread?")).wait()
         await harness.idle()
         assert (await chat.messages())[-1].text == "The bread!"
+
+
+@pytest.mark.parametrize("forget", [False, True])
+async def test_rerun_keeps_its_own_schedule_though_its_checkpoints_set_comes_in_another_order(store, clock, forget):
+    # These two collide, so their order differs as that of strings does from one process to the next.
+    seen = [0, 8]
+
+    @task("brief", checkpoint=set[int])
+    async def brief(ctx: Context, _: None) -> None:
+        await ctx.save(set(seen), forget=forget)
+        for each in ctx.schedules():
+            await ctx.unschedule(each.id)
+            await ctx.memo(f"ended-{each.id}", ctx.now)
+        await ctx.schedule(HOURLY, "own")
+        await ctx.wait_signal("done")
+        await ctx.wait_signal("never")
+
+    async with opened(store, brief, agent=starting(brief), clock=clock) as harness:
+        await ask(harness)
+        await clock.settle()
+    seen.reverse()
+    async with opened(store, brief, agent=starting(brief), clock=clock) as harness:
+        await harness.signal((await harness.tasks(kind="brief"))[0].id, "done")
+        await clock.settle()
+        assert len(await harness.tasks(kind="perdure.schedule", status="waiting")) == 1

@@ -303,10 +303,11 @@ class TaskContext(Context):
         self._check_task()
         job = self._steps.job
         encoded = values.encode(checkpoint, job.core.limits, self._checkpoint_type, "The checkpoint")
+        # A set has another order in each process, which must not pass for progress.
+        encoded = values.keep_order(checkpoint, encoded, job.task.checkpoint)
         moves = job.task.checkpoint != Raw(encoded)
         if forget and self._steps.are_all_ahead:
-            # A rerun that opens its lap with this save again needs the lap's steps. An upgrade may spell it anew,
-            # and a set has another order in each process.
+            # A rerun that opens its lap with this save again needs the lap's steps. An upgrade may spell it anew.
             moves = moves and not values.are_alike(checkpoint, encoded, job.task.checkpoint)
             moves = forget = moves and values.decode(encoded, self._checkpoint_type) != self.checkpoint
         if forget and (job.waiters or job.core.tree.has_children(job.id)):
