@@ -191,7 +191,8 @@ def written_fields(value: Any, written: dict[str, Any]) -> list[tuple[str, Any]]
     """Those of an object's fields that its JSON has, under their names there."""
     fields = fields_of(value) or {}
     # A mapping's keys may have become text, but keep their order.
-    named = zip(written, fields.values(), strict=False) if fields is value else fields.items()
+    is_renamed = fields is value and not all(type(name) is str and name in written for name in fields)
+    named = zip(written, fields.values(), strict=False) if is_renamed else fields.items()
     return [(name, field) for name, field in named if name in written]
 
 

@@ -112,7 +112,14 @@ async def test_a_save_that_opens_a_lap_forgets_none_of_it_after_a_migration(stor
         assert (await harness.task(id)).outcome.status == "completed" and len(sent) == 1
 
 
-@pytest.mark.parametrize("shape", [lambda seen: seen, lambda seen: {"order": [2, 1], "seen": seen}])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda seen: seen,
+        lambda seen: {"order": [2, 1], "seen": seen},
+        lambda seen: {f"user-{each}": {8 - each for each in seen} if each else set() for each in seen},
+    ],
+)
 async def test_a_save_that_opens_a_lap_forgets_none_of_it_though_a_set_comes_in_another_order(store, shape):
     # These two collide, so their order differs as that of strings does from one process to the next.
     sent, seen = [], [0, 8]
