@@ -26,8 +26,10 @@ _TAIL_CHARACTERS = 20_000
 _PIPE_BYTES = 2**20
 # What a command prints is stored, and these must never be.
 _HIDDEN_VARIABLES = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
-# The statuses of a killed leader, and a shell's for a killed command. A broken pipe is the command's own doing.
-_KILLED_BY = {status: each.name for each in signal.Signals if each.name != "SIGPIPE" for status in (-each, 128 + each)}
+# A broken pipe is the command's own doing. Windows lists its console events too, one of them as 0.
+_SIGNALS = [each for each in signal.Signals if each.name.startswith("SIG") and each.name != "SIGPIPE"]
+# The statuses of a killed leader, and a shell's for a killed command.
+_KILLED_BY = {status: each.name for each in _SIGNALS for status in (-each, 128 + each)}
 # With no terminal to hang up, this is git's status for a wrong option, and not SIGHUP.
 _KILLED_BY.pop(129, None)
 

@@ -18,6 +18,7 @@ SHORT_PART = [
     "tests/windows/test_windows.py::test_a_folder_is_synced_as_a_file_is",
     "tests/windows/test_windows.py::test_channel_says_nothing_to_one_without_the_key",
     "tests/windows/test_windows.py::test_abort_ends_all_that_a_command_started",
+    "tests/windows/test_windows.py::test_background_child_outlives_its_call",
     "tests/windows/test_windows.py::test_file_tools_change_and_find_files_and_stay_in_their_root",
 ]
 
