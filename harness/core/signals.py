@@ -61,11 +61,14 @@ async def send(
 
 
 def put(core: Core, commit: Commit, task: Task, key: str, value: bytes) -> bool:
-    """Store a signal for a live task that has none under this key, and say whether that wakes it."""
+    """Store a signal for a live task that has none under this key, and say whether its stored wait is for it."""
     woken = states.signalled(task, key)
     commit.put_step(task.id, signal_step(key), value)
     if woken is not task:
         commit.put(woken)
+    elif task.wait and not task.wait.eager and task.id not in core.scheduler.jobs:
+        # Older code may have stored this wait, and only a rerun shows what the present code waits for.
+        commit.put(states.requeue(task))
     commit.after(_wake, core, task.id, key)
     return woken is not task
 

@@ -241,3 +241,27 @@ async def test_waiter_of_a_queued_input_learns_that_it_is_stalled_once_its_turn_
         await turns()
         go.set()
         assert (await waiting).reason == "stalled"
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("with_code", [True, False])
+@pytest.mark.parametrize("old_wait", [lambda ctx: ctx.wait_signal("old"), lambda ctx: ctx.sleep(86_400, key="old")])
+async def test_signal_reaches_a_task_whose_new_code_waits_for_another_key(store, clock, version, with_code, old_wait):
+    @task("job")
+    async def old(ctx: Context, _: None) -> None:
+        await old_wait(ctx)
+
+    @task("job", version=version, migrations={1: lambda *pair: pair} if version == 2 else {})
+    async def new(ctx: Context, _: None) -> int:
+        return await ctx.wait_signal("new", int)
+
+    async with opened(store, old, clock=clock) as harness:
+        id = (await harness.spawn(old, None)).id
+        await clock.settle()
+    async with opened(store, new, clock=clock, resume=with_code) as harness:
+        assert await harness.signal(id, "new", 3) == "delivered"
+        await clock.settle()
+    async with opened(store, new, clock=clock) as harness:
+        await clock.settle()
+        record = await harness.task(id)
+        assert record.status == "terminal" and record.outcome.result == 3
