@@ -7,7 +7,7 @@ from core.rig import Tap, crash, forever, listener, notes, noting, opened, statu
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perdure import Agent, CannotMigrate, Context, Document, StoreError, task, tool
+from perdure import Agent, CannotMigrate, Context, Document, KeyConflict, StoreError, task, tool
 from perdure.control import plans
 from perdure.core import states
 from perdure.testing import ScriptedModel, call
@@ -265,3 +265,18 @@ async def test_signal_reaches_a_task_whose_new_code_waits_for_another_key(store,
         await clock.settle()
         record = await harness.task(id)
         assert record.status == "terminal" and record.outcome.result == 3
+
+
+async def test_key_gives_the_same_task_whatever_order_its_migration_gave_the_input(store):
+    @task("job", version=2, migrations={1: lambda name, page: ({"name": name, "count": 1}, page)})
+    async def second(ctx: Context, input: dict) -> None: ...
+
+    async with opened(store, first) as harness:
+        id = (await harness.spawn(first, "ada", key="k")).id
+        await harness.idle()
+    async with opened(store, second) as harness:
+        await harness.signal(id, "go")
+        await harness.idle()
+        assert (await harness.spawn(second, {"name": "ada", "count": 1}, key="k")).id == id
+        with pytest.raises(KeyConflict):
+            await harness.spawn(second, {"name": "ada", "count": True}, key="k")
