@@ -551,3 +551,20 @@ async def test_approved_repeat_of_a_caller_covers_its_inner_repeats_but_not_thei
             asked_for.append(waiting[0].reason)
             await harness.approve(waiting[0].task_id)
     assert (asked_for, paid) == (reasons, ["rent"] * 2)
+
+
+async def test_approved_repeat_of_a_caller_does_not_cover_the_repeats_of_its_subagent(store):
+    paid, asked_for = [], []
+    clerk = in_turns(call("pay"), call("pay"), name="clerk", tools=[losing(paid)])
+    reached_clerk = iter([False, True])
+
+    @tool(replay="idempotent", needs=[clerk])
+    async def settle(ctx: Context):
+        return (await ctx.subagent(clerk, "Pay")).text if next(reached_clerk) else LOST
+
+    async with opened(store, in_turns(call("settle"), call("settle"), tools=[settle])) as harness:
+        submission = await begin(harness)
+        while waiting := (await submission.wait()).approvals:
+            asked_for.append((waiting[0].tool, waiting[0].reason, len(paid)))
+            await harness.approve(waiting[0].task_id)
+    assert asked_for == [("settle", "repeat", 0), ("pay", "repeat", 1)]

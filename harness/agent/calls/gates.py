@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Awaitable, Callable
+from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from perdure.agent.calls.table import Verdict
 from perdure.agent.definitions.agent import AnyTool
 from perdure.agent.inputs.decisions import is_remembered, is_superseded, supersede_call
 from perdure.agent.records.calls import TOOL_KIND, CallInput, CallState, NestedInput, plain
+from perdure.agent.records.runs import run_above
 from perdure.agent.services.catalog import Scope
 from perdure.agent.values.hooks import Block, Rewrite
 from perdure.agent.values.leniency import as_meant
@@ -112,8 +114,10 @@ async def _asked(job: Job, call: ActiveCall, tool: AnyTool, arguments: Raw) -> R
     callers = [
         outer for task in line if task.tie != "background" and (outer := call.calls.active.get(task.owner or ""))
     ]
-    # A person who approved the repeat of a caller has approved the repeats that it consists of.
-    if not required and any(outer.repeats_unknown() for outer in callers):
+    # A person who approved the repeat of a caller has approved the repeats that its code consists of. A subagent's
+    # model may be answering an accident that came after that approval.
+    run_of = partial(run_above, job.core.tree)
+    if not required and any(outer.repeats_unknown() and run_of(outer.id) is run_of(job.id) for outer in callers):
         return arguments
     for outer in callers:
         if outer.state.replay == "unsafe":
