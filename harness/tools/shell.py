@@ -66,6 +66,7 @@ def shell_tool(root: Root, *, approval: bool = True) -> AnyTool:
 
     # A model's usual answer to a timeout is the same command with a longer one.
     shell.signature = replace(shell.signature, incidental=("timeout",))
+    shell._reconciles_on_stop = True
     return shell
 
 

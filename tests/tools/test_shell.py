@@ -109,17 +109,21 @@ asyncio.run(main())
 """
 
 
-async def test_group_left_by_a_crash_is_stopped_at_recovery_and_not_rerun(tmp_path, store):
+@pytest.mark.parametrize("ending", ["interrupted", "aborted"])
+async def test_group_left_by_a_crash_is_stopped_at_recovery_and_not_rerun(tmp_path, store, ending):
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     with subprocess.Popen([sys.executable, "-c", HOST], cwd=tmp_path, env=environment, stdout=subprocess.PIPE) as host:
         child = int(host.stdout.readline())
         host.kill()
     try:
         assert is_alive(child)
-        async with caller(shell_tool(tmp_path, approval=False), store=store) as use:
+        async with caller(shell_tool(tmp_path, approval=False), store=store, resume=False) as use:
+            if ending == "aborted":
+                await use.chat.abort()
+            await use.harness.resume()
             await use.harness.idle()
             told = (await use.last_result()).text
-        assert "was interrupted" in told and "effect is unknown" in told and "has now been stopped" in told
+        assert f"was {ending}" in told and "effect is unknown" in told and "has now been stopped" in told
         await until(lambda: not is_alive(child))
         assert (tmp_path / "ran").read_text() == "x\n"
     finally:

@@ -207,6 +207,8 @@ class ToolKind(Kind):
         else:
             message = f"Tool {name} was aborted."
         if call.state.has_started and not call.untouched:
+            if call.began is None and call.tool is not None and call.tool._reconciles_on_stop:
+                await _reconciled(job, call, call.tool)
             result = _timed(call, self._unfinished(call, reason, message, shown_only=True))
         else:
             result = failure(reason, f"{message} It was not run.")

@@ -81,6 +81,8 @@ class Tool(Generic[P, R, Function]):
 
     # Set on a `Driver`'s tools. Given a call's job and the call, it waits until the driver has reached that call.
     _await_driver: Callable[[Any, Any], Awaitable[None]] | None = None
+    # Its `reconcile` stops what a crash left running, so a call that is aborted or given up needs that too.
+    _reconciles_on_stop = False
 
     def __init__(
         self,
