@@ -14,7 +14,7 @@ from calls.kit import Stop, begin, calls_of, codes, crash, finish, opened, run
 from msgspec import Struct
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from perdure import Agent, App, Context, Diagnostic, Rewrite, Tool, ToolOutput, Usage, before_tool, task, tool
+from perdure import Agent, App, Context, Diagnostic, Retry, Rewrite, Tool, ToolOutput, Usage, before_tool, task, tool
 from perdure.agent.calls import handover
 from perdure.testing import Scenario, ScriptedModel, call, explore_crashes, reply
 from support import ask, calling, tool_messages
@@ -568,3 +568,30 @@ async def test_approved_repeat_of_a_caller_does_not_cover_the_repeats_of_its_sub
             asked_for.append((waiting[0].tool, waiting[0].reason, len(paid)))
             await harness.approve(waiting[0].task_id)
     assert asked_for == [("settle", "repeat", 0), ("pay", "repeat", 1)]
+
+
+@pytest.mark.parametrize("severity", ["warning", "error"])
+@pytest.mark.parametrize(("ending", "reasons"), [("returns", ["repeat"]), ("raises", ["repeat"]), ("succeeds", [])])
+async def test_a_tool_that_fails_can_say_by_any_diagnostic_that_it_lost_sight_of_its_effect(
+    store, severity, ending, reasons
+):
+    @tool
+    async def pay(ctx: Context):
+        ctx.diagnostic("The bank didn't answer.", severity=severity, code="timeout")
+        if ending == "raises":
+            raise ConnectionError
+        return ToolOutput("Over.", is_error=ending == "returns")
+
+    assert await waits_for(store, in_turns(call("pay"), call("pay"), tools=[pay])) == reasons
+
+
+async def test_a_retry_that_fails_does_not_clear_the_doubt_of_the_attempt_before(store):
+    attempts = count()
+
+    @tool(replay="idempotent", retry=Retry(2, first_seconds=0))
+    async def pay(ctx: Context):
+        if not next(attempts):
+            ctx.diagnostic("The line went dead.", code="interrupted")
+        raise ConnectionError
+
+    assert await waits_for(store, in_turns(call("pay"), call("pay"), tools=[pay])) == ["repeat"]

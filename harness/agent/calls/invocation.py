@@ -5,13 +5,14 @@ import contextlib
 import contextvars
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from perdure.agent.calls.active import ActiveCall
 from perdure.agent.calls.context import TaskContext
 from perdure.agent.definitions.agent import AnyTool
+from perdure.agent.values.messages import Diagnostic
 from perdure.agent.values.results import SUMMARY_CHARACTERS
 from perdure.agent.values.retries import NoEffect, delay
 from perdure.core import offspring, threads
@@ -32,6 +33,11 @@ async def invoke(job: Job, call: ActiveCall, tool: AnyTool) -> Any:
     return await attempt(job, call, tool, tool.function, tool.signature.takes_context, arguments)
 
 
+def lost_sight(notes: Iterable[Diagnostic]) -> bool:
+    """Whether a tool says itself that it can't tell what its attempt did."""
+    return any(note.code in ("interrupted", "timeout") for note in notes)
+
+
 def plan_retry(job: Job, call: ActiveCall, tool: AnyTool, error: BaseException) -> bool:
     """Store when a failed attempt is to be made again. False if it isn't."""
     retry, failures, had_no_effect = tool.retry, call.state.retries + 1, isinstance(error, NoEffect)
@@ -40,6 +46,7 @@ def plan_retry(job: Job, call: ActiveCall, tool: AnyTool, error: BaseException) 
     if retry.attempts is not None and failures >= retry.attempts:
         return False
     seconds = delay(retry, failures, error, seed=f"{job.id} {job.task.created_at}")
+    notes = call.progress.diagnostics if call.progress and not had_no_effect else ()
     # The next attempt retraces this one, and may come further.
     job.put_off(None)
     with job.commit() as commit:
@@ -48,7 +55,7 @@ def plan_retry(job: Job, call: ActiveCall, tool: AnyTool, error: BaseException) 
             commit,
             phase="cleared" if had_no_effect and not call.in_doubt else "started",
             retries=failures,
-            timed_out=call.state.timed_out or isinstance(error, TimeoutError),
+            timed_out=call.state.timed_out or isinstance(error, TimeoutError) or lost_sight(notes),
             retry_at=job.core.clock.now() + seconds,
             error=clean(describe(error))[:SUMMARY_CHARACTERS],
         )

@@ -13,7 +13,7 @@ from perdure.agent.calls import shaping, undo
 from perdure.agent.calls.active import ActiveCall, Calls
 from perdure.agent.calls.gates import Refused, ScreenAgain, invalid, screen, screen_edit
 from perdure.agent.calls.handover import hand_over, unknown_effect
-from perdure.agent.calls.invocation import ToolRaised, attempt, invoke, plan_retry
+from perdure.agent.calls.invocation import ToolRaised, attempt, invoke, lost_sight, plan_retry
 from perdure.agent.calls.table import Verdict, facts_of, next_move
 from perdure.agent.definitions.agent import AnyTool
 from perdure.agent.definitions.driver import Driver
@@ -275,8 +275,7 @@ class ToolKind(Kind):
         if call.state.replay == "safe" or not call.state.has_started:
             return result
         code = result.error_code
-        # With these codes a tool says itself that it lost sight of its effect.
-        if code in ("interrupted", "timeout"):
+        if result.is_error and lost_sight(result.diagnostics):
             return replace(result, effects=unknown_effect(call.input, call.state, call.tool))
         # An error speaks for its own attempt, and not for one that was cut off.
         if code not in (None, "faulted") and call.in_doubt and (call.state.reruns or call.state.timed_out):

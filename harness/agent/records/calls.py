@@ -116,7 +116,7 @@ class CallState(Struct, frozen=True, omit_defaults=True, gc=False):
     edits: str | None = None
     # How often it was approved with invalid arguments, and went on waiting.
     asked_again: int = 0
-    # An earlier attempt ran out of time, so nobody saw what it did.
+    # An earlier attempt ran out of time or lost sight of its effect, so nobody saw what it did.
     timed_out: bool = False
     # The notes on what its arguments' types made up for the tool, or for the call that it undoes.
     made_up: dict[str, Any] | None = None
