@@ -423,3 +423,37 @@ async def test_a_failure_that_a_hook_makes_a_success_is_not_undone_and_the_model
     (message,) = await run(store, shop.agent(trip, hooks=[after_tool(soften)]))
     assert (shop.log, message.is_error) == (["book a"], False)
     assert message.text.endswith("their effects stand: book (c/a).")
+
+
+@pytest.mark.parametrize(("leg_fails", "log"), [(True, ["book a", "cancel a"]), (False, ["book a", "cancel leg"])])
+async def test_a_call_is_undone_once_though_a_subagents_call_has_its_id(store, leg_fails, log):
+    shop = Shop()
+
+    @tool
+    async def note() -> ToolOutput:
+        return ToolOutput("A note.", is_error=not leg_fails)
+
+    @tool(replay="safe", needs=[note])
+    async def take_notes(ctx: Context) -> None:
+        await ctx.call(note.bind())
+
+    # Some servers number the calls of each reply from zero.
+    clerk = calling(call("take_notes", id="call_0"), name="clerk", tools=[take_notes])
+
+    @tool(replay="safe", needs=[shop.book, shop.cancel, clerk])
+    async def leg(ctx: Context) -> ToolOutput:
+        await shop.book_all(ctx, "a")
+        await ctx.subagent(clerk, "Note that.")
+        return ToolOutput("Over.", is_error=leg_fails)
+
+    @tool
+    async def cancel_leg() -> None:
+        shop.log.append("cancel leg")
+
+    @tool(replay="safe", needs=[leg, cancel_leg])
+    async def trip(ctx: Context):
+        await ctx.call(leg.bind(), undo=cancel_leg)
+        await fail(ctx)
+
+    await run(store, calling(call("trip", id="call_0"), tools=[trip]))
+    assert shop.log == log

@@ -55,7 +55,7 @@ def hand_over(
     core: Core, commit: Commit, task: Task, outcome: Outcome, input: CallInput, state: CallState, tool: AnyTool | None
 ) -> tuple[Task, StoredResult]:
     """Deliver a call's result. Returns the task's last record, which keeps only a receipt, and that result."""
-    result = _result_of(outcome, input, state, tool, held=core.tree.tasks[task.id].stall == FROM_BACKUP)
+    result = own = _result_of(outcome, input, state, tool, held=core.tree.tasks[task.id].stall == FROM_BACKUP)
     if state.edits:
         text = f"A person changed the arguments of {state.name} before approving it: {state.edits}."
         result = result.noting(Diagnostic("info", "edited", text))
@@ -71,7 +71,7 @@ def hand_over(
     if isinstance(input, NestedInput):
         if input.parent in core.tree.tasks:
             handed = replace(result, duration_ms=None) if outcome.status == "faulted" else result
-            handed = undo.call_ended(core, commit, task, input, state, handed)
+            handed = undo.call_ended(core, commit, task, input, state, handed, undo.has_finished(own))
             step = CallStep(task.id, input.call.name, input.call.arguments, handed)
             commit.put_step(input.parent, call_step(input.key), encode_record(step))
     elif for_model and task.conversation is not None:

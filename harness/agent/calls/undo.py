@@ -63,12 +63,12 @@ def planned(scope: Scope, undo: Any, call: NamedCall) -> Undo:
 
 
 def call_ended(
-    core: Core, commit: Commit, task: Task, input: NestedInput, state: CallState, result: StoredResult
+    core: Core, commit: Commit, task: Task, input: NestedInput, state: CallState, result: StoredResult, finished: bool
 ) -> StoredResult:
     """Note what a nested call's end means for undoing, and return the result that its caller is to keep."""
     if (undo := input.undo) is None:
-        return _settled(core, commit, input, result) if input.key.startswith(_UNDO) else result
-    if state.has_started and _has_finished(input, result):
+        return _settled(core, commit, input, result, finished) if input.key.startswith(_UNDO) else result
+    if state.has_started and finished:
         # The arguments as it ran, which a hook or a person may have changed.
         known = {"result": result.value} | msgspec.json.decode(state.arguments, type=dict[str, Raw])
         notes = {name: each for name, each in (state.made_up or {}).items() if name in undo.takes}
@@ -86,12 +86,14 @@ def call_ended(
     return result
 
 
-def _has_finished(input: NestedInput, result: StoredResult) -> bool:
-    """Whether the tool itself succeeded. A hook can turn an error into a success, or withhold a success."""
-    own = next((effect for effect in result.effects if effect.call_id == input.call_id), None)
-    if own is not None:
-        return own.state == "finished"
-    return result.overruled if result.is_error else not result.error_type
+def has_finished(own: StoredResult) -> bool:
+    """Whether the tool itself succeeded. A hook can turn an error into a success, or withhold a success.
+
+    The result must not yet have the effects of the work below, where a subagent's call may have this call's id.
+    """
+    if own.effects:
+        return own.effects[0].state == "finished"
+    return own.overruled if own.is_error else not own.error_type
 
 
 def start_next(core: Core, commit: Commit, caller: Task) -> None:
@@ -111,7 +113,7 @@ def start_next(core: Core, commit: Commit, caller: Task) -> None:
         )
 
 
-def _settled(core: Core, commit: Commit, input: NestedInput, result: StoredResult) -> StoredResult:
+def _settled(core: Core, commit: Commit, input: NestedInput, result: StoredResult, undone: bool) -> StoredResult:
     """Put one effect in the place of those of a call and its undo. Whatever is unknown of either stays unknown."""
     key = input.key.removeprefix(_UNDO)
     body = core.steps.of(input.parent).get(call_step(key))
@@ -119,7 +121,6 @@ def _settled(core: Core, commit: Commit, input: NestedInput, result: StoredResul
     if body is None or (step := decode_step(body)).result is None:
         return result
     call_id = f"{input.parent_call_id}/{key}"
-    undone = _has_finished(input, result)
     effect = Effect(
         call_id, step.name, "undone" if undone else "not_undone", error=None if undone else result.error_summary
     )
