@@ -458,3 +458,22 @@ async def test_a_call_that_a_subagents_loop_gives_up_leaves_a_task_that_it_spawn
         await harness.spawn(boss, None)
         await harness.idle()
         assert ended and await harness.signal(spawned[0], "finished") == "delivered"
+
+
+async def test_a_loop_keeps_its_input_for_a_rerun_in_a_transaction(store):
+    gate = Gate()
+
+    async def look_up(loop):
+        question = await loop.transaction(lambda tx: loop.messages[-1].text)
+        await loop.call("echo", {"text": question})
+        await loop.call("hold")
+        return question
+
+    agent = Agent(ScriptedModel([]), tools=[echo, gate.tool], loop=look_up)
+    async with Harness.open(store, agent) as harness:
+        submission = await (await harness.conversation("main")).submit("Bees?")
+        await gate.entered.wait()
+        crash(harness)
+    gate.open.set()
+    async with Harness.open(store, agent) as harness:
+        assert (await (await harness.submission(submission.id)).wait()).text == "Bees?"
