@@ -15,7 +15,7 @@ from typing import Any, Literal
 import msgspec
 
 from perdure.core import aliases
-from perdure.core.errors import InvalidValue, LimitExceeded
+from perdure.core.errors import InvalidValue, LimitExceeded, describe
 from perdure.core.limits import Limits
 
 _COLLECTIONS = (list, tuple, set, frozenset)
@@ -118,10 +118,14 @@ def _with_defaults(value: Any) -> Any:
 
 
 def decode(data: bytes | msgspec.Raw, type: Any = Any, what: str = "The value") -> Any:
+    read = _decoder(type)
     try:
-        return _decoder(type)(data)
+        return read(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InvalidValue(f"{what} doesn't fit its type: {error}") from None
+    except Exception as error:
+        # A validator may refuse with any exception, and msgspec and pydantic translate only a few.
+        raise InvalidValue(f"{what} doesn't fit its type: {describe(error)}") from error
 
 
 def encode(value: Any, limits: Limits, type: Any = Any, what: str = "The value", *, canonical: bool = False) -> bytes:

@@ -11,7 +11,7 @@ from unittest import mock
 
 import pydantic
 import pytest
-from core.rig import NOTES, note, notes, opened
+from core.rig import NOTES, note, notes, opened, status
 from msgspec import Struct
 from typing_extensions import TypeAliasType, TypedDict
 
@@ -322,3 +322,40 @@ async def test_a_dataclass_gets_the_default_that_its_pydantic_field_holds(store)
         await (await harness.spawn(shop, {"size": 2})).wait()
         with pytest.raises(InvalidValue, match="missing required field `size`"):
             await harness.spawn(shop, {})
+
+
+@pytest.mark.parametrize("base", [Struct, pydantic.BaseModel])
+async def test_validator_refuses_a_value_with_any_exception_and_stops_nothing_else(store, clock, base):
+    prices = {"gold": 9}
+
+    class Order(base):
+        plan: str
+
+        def __post_init__(self, *_):
+            prices[self.plan]
+
+        model_post_init = __post_init__
+
+    @task("bill")
+    async def bill(ctx: Context, order: Order) -> None:
+        await ctx.sleep(60)
+
+    @task("choose")
+    async def choose(ctx: Context, _: None) -> None:
+        await ctx.sleep(60)
+        await ctx.wait_signal("order", Order)
+
+    async with opened(store, bill, choose, clock=clock) as harness:
+        work = [
+            await harness.spawn(bill, Order(plan="gold")),
+            await harness.schedule("0 * * * *", bill, Order(plan="gold")),
+            await harness.spawn(choose, None),
+        ]
+        assert await harness.signal(work[2].id, "order", {"plan": "tin"}) == "delivered"
+        await clock.settle()
+    prices.clear()
+    clock.advance(3600)
+    async with opened(store, bill, choose, clock=clock) as harness:
+        await clock.settle()
+        assert [await status(harness, each.id) for each in work] == ["stalled", "stalled", "waiting"]
+        assert await harness.signal(work[2].id, "order", {"plan": "tin"}) == "invalid"
