@@ -497,7 +497,7 @@ class Job:
         )
 
     def review_soon(self) -> None:
-        if not self._review_due and self.phase == "run":
+        if not self._review_due and self.phase in ("run", "stop"):
             self._review_due = True
             self.core.loop.call_soon(self._review)
 
@@ -506,7 +506,7 @@ class Job:
         self._review_due = False
         core = self.core
         task = core.tree.tasks.get(self.id)
-        if task is None or self.revoked or self.marked or self._queueing:
+        if task is None or self.interrupted or self._queueing:
             return
         # The answer may rest on a signal that is still queued.
         core.writer.insist()
@@ -521,7 +521,8 @@ class Job:
                 children=any(w.child for w in self.waiters),
                 lapses=any(w.lapses for w in self.waiters),
                 eager=beside or has_side_tasks or states.is_suspect(task, core.limits.restarts),
-                busy=beside and self._works_beside_waits(),
+                # Clean-up is never left dormant, so only counting can stop what runs beside it and kills the process.
+                busy=(beside or has_side_tasks) if self.phase == "stop" else beside and self._works_beside_waits(),
             )
             if not wait.busy:
                 self._leave_quarantine()

@@ -1,7 +1,10 @@
 """Which crashes count against a task, to the exact number, and what recovery and an abort leave alone."""
 
+import asyncio
+from contextlib import suppress
+
 import pytest
-from core.rig import crash, forever, opened
+from core.rig import crash, forever, opened, status
 
 from perdure import Context, task
 from perdure.core import states
@@ -91,3 +94,42 @@ async def test_suspects_run_one_at_a_time_and_other_reruns_side_by_side(store, c
             await clock.settle()
             await crash(harness)
     assert running == [2, 2, 2, 1]
+
+
+async def sleeps_beside_work(ctx):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(forever())
+        await ctx.sleep(60)
+
+
+@pytest.mark.parametrize(
+    ("wait", "ending"),
+    [
+        (lambda ctx: ctx.sleep(60), "aborted"),
+        (lambda ctx: ctx.wait_signal("never", timeout=60), "aborted"),
+        (sleeps_beside_work, "failed"),
+    ],
+)
+async def test_crashes_while_on_abort_only_waits_are_not_counted(store, clock, wait, ending):
+    cleaned = []
+
+    async def clean_up(ctx, _):
+        with suppress(TimeoutError):
+            await wait(ctx)
+        cleaned.append(True)
+
+    @task("order", on_abort=clean_up)
+    async def order(ctx: Context, _: None) -> None:
+        await forever()
+
+    for _ in range(7):
+        async with opened(store, order, clock=clock) as harness:
+            id = (await harness.spawn(order, None, key="k")).id
+            await harness.abort(id)
+            await clock.settle()
+            await crash(harness)
+    async with opened(store, order, clock=clock) as harness:
+        await clock.settle()
+        clock.advance(60)
+        await harness.idle()
+        assert (await status(harness, id), cleaned) == (ending, [True] * (ending == "aborted"))
