@@ -8,15 +8,22 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pydantic_ai as ai
 import pytest
 from integrations.kit import Script, agent_of, answer, call
+from pydantic_ai.capabilities import Hooks
 from pydantic_ai.mcp import MCPToolset
 
+TYPED = {"type": "object", "required": ["id"]}
 RESULTS = {
     "initialize": {
         "protocolVersion": "2025-06-18",
         "capabilities": {"tools": {}},
         "serverInfo": {"name": "mail", "version": "1"},
     },
-    "tools/list": {"tools": [{"name": "send", "inputSchema": {"type": "object"}}]},
+    "tools/list": {
+        "tools": [
+            {"name": "send", "inputSchema": {"type": "object"}},
+            {"name": "typed", "inputSchema": {"type": "object"}, "outputSchema": TYPED},
+        ]
+    },
 }
 
 
@@ -70,6 +77,24 @@ async def test_so_it_has_if_the_toolset_raises_its_errors(store, url):
     toolset = MCPToolset(url, id="mail", init_timeout=100, tool_error_behavior="error")
     result = await answer(store, agent_of(model, toolsets=[toolset]))
     assert "effect is unknown" in result.tool_calls[0].error
+
+
+@pytest.mark.parametrize(
+    "made, is_unknown",
+    [
+        (call("send", status=200, kind="text/event-stream", body=""), True),
+        (call("typed", content=[]), True),
+        (call("typed", content=[], structuredContent={}), True),
+        (call("send", content=[{"type": "image", "data": "abcde", "mimeType": "image/png"}]), True),
+        (call("send", content=[{"type": "text", "text": "No."}], isError=True), False),
+        (call("send"), False),
+    ],
+)
+async def test_a_hook_is_given_only_the_errors_that_the_server_words(store, url, made, is_unknown):
+    toolset = MCPToolset(url, id="mail", init_timeout=100, tool_error_behavior="error")
+    hooks = Hooks(tool_execute_error=lambda ctx, **_: "Try again.")
+    result = await answer(store, agent_of(Script(made, made), toolsets=[toolset], capabilities=[hooks]))
+    assert [approval.reason for approval in result.approvals] == ["repeat"] * is_unknown
 
 
 async def test_a_close_while_a_call_awaits_approval_ends_the_session(store, url):

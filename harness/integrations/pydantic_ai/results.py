@@ -10,6 +10,7 @@ import re
 import sys
 import zlib
 from contextlib import suppress
+from traceback import walk_tb
 from typing import Any, cast
 
 from pydantic import ValidationError
@@ -17,6 +18,7 @@ from pydantic_ai.durable_exec import JSON_CODEC, CallToolResult
 from pydantic_ai.durable_exec._model_error_codec import decode_model_error, encode_model_error
 from pydantic_ai.durable_exec._toolset import unwrap_tool_call_result
 from pydantic_ai.exceptions import ModelAPIError, ModelRetry, ToolFailed, ToolFailedError, ToolRetryError
+from pydantic_core import PydanticSerializationError
 
 from perdure.agent.values.messages import Diagnostic, Part, Text, ToolMessage, text_of
 from perdure.agent.values.results import UNKNOWN_EFFECT, ToolOutput
@@ -72,13 +74,23 @@ def output_of_error(error: Exception, limits: Limits) -> ToolOutput:
 
 
 def lost_sight(refusal: Exception) -> ToolOutput | None:
-    """The result of a call whose effect is unknown, if that lies behind a request to try again or an MCP error."""
-    # With `tool_error_behavior="error"` the SDK's own exception comes. It goes by name, as the SDK is optional.
-    is_from_mcp = type(refusal).__name__.lower() == "mcperror"
-    if (is_from_mcp or isinstance(refusal, _RETRIED)) and _LOST_SIGHT.match(why := str(refusal)):
+    """The result of a call whose effect is unknown, if this error stands for an answer that is lost or unreadable."""
+    # With `tool_error_behavior="error"` the MCP SDKs' own exceptions come. They go by name, as the SDKs are optional.
+    is_from_mcp = {"mcperror", "toolerror"} & {cls.__name__.lower() for cls in type(refusal).__mro__}
+    if is_from_mcp or isinstance(refusal, (*_RETRIED, ToolFailed)):
+        is_lost = bool(_LOST_SIGHT.match(why := str(refusal)))
+    else:
+        is_lost, why = isinstance(refusal, PydanticSerializationError) or _broke_mcp_call(refusal), describe(refusal)
+    if is_lost:
         note = Diagnostic("error", "interrupted", clean(f"{why.rstrip('.')}. {UNKNOWN_EFFECT}"))
         return ToolOutput(is_error=True, diagnostics=[note])
     return None
+
+
+def _broke_mcp_call(error: Exception) -> bool:
+    """Whether it was raised while an MCP call was sent or its answer read. Such errors have no class in common."""
+    places = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in walk_tb(error.__traceback__)}
+    return not places.isdisjoint({("pydantic_ai.mcp", "direct_call_tool"), ("pydantic_ai.mcp", "call_tool_func")})
 
 
 def record_in(result: ToolMessage, *, hooked: bool) -> dict[str, Any]:
