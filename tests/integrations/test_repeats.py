@@ -15,9 +15,10 @@ from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, WrapperToolset
 
-from perdure import Harness, HarnessClosed
+from perdure import Agent, Context, Harness, HarnessClosed, tool
 from perdure.integrations.pydantic_ai import PerdureDurability, durable_agent
-from perdure.testing import Scenario, check_store, explore_crashes
+from perdure.testing import Scenario, ScriptedModel, check_store, explore_crashes, reply
+from perdure.testing import call as our_call
 
 
 def hanging(outbox, entered):
@@ -555,3 +556,103 @@ async def test_a_hook_cannot_send_a_call_back_for_approval_once_its_tool_has_run
     result = await answer(store, agent)
     assert (result.reason, outbox) == ("faulted", ["mail"])
     assert "Tool send ran and raised" in result.tool_calls[0].error
+
+
+async def test_a_subagent_that_fails_early_after_a_restart_reports_the_call_that_was_cut_off(store):
+    outbox, entered, failures = [], asyncio.Event(), [ConnectionError("not up yet")]
+
+    def instructions():
+        if outbox and failures:
+            raise failures.pop()
+
+    async def look() -> None:
+        if failures:
+            await asyncio.Future()
+
+    tools = hanging(outbox, entered), look
+    model = Script([call("send"), call("look")])
+    inner = durable_agent(agent_of(model, *tools, replay={"look": "safe"}, instructions=instructions))
+
+    @tool(replay="safe", needs=[inner])
+    async def delegate(ctx: Context) -> str:
+        return (await ctx.subagent(inner, "mail")).status
+
+    outer = Agent(ScriptedModel([*(reply(our_call("delegate")) for _ in range(2)), "done"]), tools=[delegate])
+    async with Harness.open(store, outer, grace=0) as harness:
+        submission = await (await harness.conversation("main")).submit("go")
+        await entered.wait()
+    async with Harness.open(store, outer) as harness:
+        result = await (await harness.submission(submission.id)).wait()
+    assert ([approval.reason for approval in result.approvals], outbox) == (["repeat"], ["mail"])
+    await check_store(store)
+
+
+async def test_a_hook_that_skips_a_rerun_does_not_hide_the_attempt_that_was_cut_off(store):
+    outbox, entered, refusals = [], asyncio.Event(), [SkipToolExecution("Not sent. Try later.")]
+
+    def guard(ctx, *, args, **_):
+        if outbox and refusals:
+            raise refusals.pop()
+        return args
+
+    model, hooks = Script(call("send"), call("send")), Hooks(before_tool_execute=guard)
+    agent = agent_of(model, hanging(outbox, entered), replay={"send": "idempotent"}, capabilities=[hooks])
+    result = await cut_off(store, agent, entered)
+    assert ([approval.reason for approval in result.approvals], outbox) == (["repeat"], ["mail"])
+    assert "effect is unknown" in model.told()[0][1]
+
+
+@pytest.mark.parametrize("in_unit", [True, False])
+async def test_a_result_that_is_not_json_is_no_error_of_the_tools_to_try_again_after(store, in_unit):
+    outbox = []
+
+    async def send():
+        outbox.append("mail")
+        return object()
+
+    def retry(ctx, *, error, **_):
+        raise ai.ModelRetry(str(error))
+
+    functions, model = FunctionToolset([send], id="mail"), Script(call("send"), call("send"))
+    toolsets, hooks = [functions if in_unit else unwrapped(functions)], Hooks(tool_execute_error=retry)
+    result = await answer(store, agent_of(model, toolsets=toolsets, capabilities=[hooks]))
+    assert ([approval.reason for approval in result.approvals], outbox) == (["repeat"], ["mail"])
+
+
+@pytest.mark.parametrize("replay", ["unsafe", "safe"])
+async def test_a_call_that_ends_during_a_close_leaves_the_others_their_time(store, replay):
+    entered, closing = asyncio.Event(), asyncio.Event()
+
+    async def quick() -> str:
+        entered.set()
+        await closing.wait()
+        return "quick"
+
+    async def slow() -> str:
+        await closing.wait()
+        # Long enough for the run to act on the other's end.
+        for _ in range(1000):
+            await asyncio.sleep(0)
+        return "slow"
+
+    agent = agent_of(Script([call("slow"), call("quick")]), quick, slow, replay={"quick": replay})
+    async with Harness.open(store, durable_agent(agent), grace=60) as harness:
+        submission = await (await harness.conversation("main")).submit("go")
+        await entered.wait()
+        asyncio.get_running_loop().call_soon(closing.set)
+    async with Harness.open(store, durable_agent(agent)) as harness:
+        result = await (await harness.submission(submission.id)).wait()
+    assert [each.result for each in result.tool_calls] == ["slow", "quick"]
+
+
+async def test_an_input_is_answered_after_a_run_that_ended_on_a_paused_reply(store):
+    replies = [ai.ModelResponse([ai.TextPart("Searching")], state="suspended"), None]
+
+    async def respond(messages, info):
+        if response := replies.pop(0) if replies else ai.ModelResponse([ai.TextPart("done")]):
+            return response
+        raise ai.ModelHTTPError(400, "theirs")
+
+    agent = agent_of(FunctionModel(respond))
+    assert (await answer(store, agent)).reason == "model_error"
+    assert (await answer(store, agent)).text == "done"

@@ -151,6 +151,9 @@ class _Driver(Driver):
         return self._tools[name]
 
     async def __call__(self, run: Run) -> RunEnd:
+        if run.own_work():
+            # A pass may end before it gets back to these calls, and a subagent still owes its caller their effects.
+            run._unsettled = True
         if run.scope.settings.model is not None:
             raise RunStopped(
                 "faulted",
@@ -210,6 +213,9 @@ class _Driver(Driver):
         start = bisect_right(transcript.seqs, run.state.after)
         history, first = history_of(transcript.messages[:start]), transcript.messages[start : start + 1]
         prompt = content_of(first[0].content) if first and isinstance(first[0], UserMessage) else None
+        if prompt is not None and history and history[-1].kind == "response" and history[-1].state == "suspended":
+            # The run that would have continued it has ended, and pydantic-ai takes no prompt after such a reply.
+            history[-1].state = "complete"
         deps = catalog.deps if catalog.app.lifespan else None
         # pydantic-ai expects a history to have its system prompt already.
         if history and (

@@ -238,8 +238,7 @@ class Journal:
         if self._is_inherited:
             await self.run.rejoin()
             await self.run.load_transcript()
-        else:
-            await self.run.close_turn(list(self._tasks.values()))
+        await self.run.close_turn([] if self._is_inherited else list(self._tasks.values()))
         self.forget()
 
     def tools_left(self) -> asyncio.Future[Any]:
@@ -369,6 +368,9 @@ class Journal:
             return results.value_of(await self._payload(call_id))
         finally:
             _within.reset(token)
+            if self._job.interrupted:
+                # pydantic-ai would cancel the turn's other tools, to which a close gives time to finish.
+                await asyncio.shield(self.tools_left())
 
     async def _admitted(self, ctx: RunContext[Any], call_id: str) -> calls.Meeting | None:
         """Wait until the call's intent is stored. None if it has ended instead."""
@@ -402,6 +404,10 @@ class Journal:
             except exceptions.SkipToolExecution as skip:
                 value = skip.result
                 ctx.usage.tool_calls += 1
+                task = self._core.tree.tasks.get(self._tasks[call_id])
+                if task and (state := state_of(task)).reruns and state.replay != "safe":
+                    # The hook knows nothing of the attempt that was cut off.
+                    self.note_error(call_id)
             except Exception as error:
                 if isinstance(error, ApprovalRequired) and call_id in self._raised:
                     self._check_may_ask(self._calls[call_id].name)
