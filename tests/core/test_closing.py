@@ -3,12 +3,25 @@
 import asyncio
 import threading
 from contextlib import suppress
+from subprocess import CalledProcessError
 
 import anyio
 import pytest
 from core.rig import crash, echo, ever_longer, forever, listener, note, notes, opened, status, turns
 
-from perdure import App, Context, Harness, HarnessClosed, Limits, StoreError, StoreLocked, before_tool, task, tool
+from perdure import (
+    App,
+    Context,
+    Harness,
+    HarnessClosed,
+    Limits,
+    NoEffect,
+    StoreError,
+    StoreLocked,
+    before_tool,
+    task,
+    tool,
+)
 from perdure.storage.stores import open_storage
 from perdure.testing import call
 from support import calling, tool_messages
@@ -156,6 +169,28 @@ async def test_unsafe_tool_that_meets_the_closing_harness_is_interrupted_and_not
         await harness.idle()
         (result,) = await tool_messages(harness)
     assert [effect.state for effect in result.effects] == ["unknown"]
+
+
+@pytest.mark.parametrize(("error", "effects"), [(CalledProcessError(-2, "deploy"), ["unknown"]), (NoEffect("no"), [])])
+async def test_unsafe_tool_that_raises_during_a_close_is_interrupted_and_not_failed(store, error, effects):
+    started = asyncio.Event()
+
+    @tool
+    async def deploy() -> None:
+        """Run a program, which the Ctrl-C that closes the harness kills."""
+        started.set()
+        while harness._core.scheduler.running:
+            await turns(1)
+        raise error
+
+    agent = calling(call("deploy"), tools=[deploy])
+    async with Harness.open(store, agent, grace=60) as harness:
+        await submit(harness)
+        await started.wait()
+    async with opened(store, agent=agent) as harness:
+        await harness.idle()
+        (result,) = await tool_messages(harness)
+    assert [effect.state for effect in result.effects] == effects
 
 
 async def test_store_stays_locked_while_an_unsafe_tools_thread_lives(path):

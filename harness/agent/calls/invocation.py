@@ -11,6 +11,7 @@ from typing import Any
 
 from perdure.agent.calls.active import ActiveCall
 from perdure.agent.calls.context import TaskContext
+from perdure.agent.calls.gates import ScreenAgain
 from perdure.agent.definitions.agent import AnyTool
 from perdure.agent.values.messages import Diagnostic
 from perdure.agent.values.results import SUMMARY_CHARACTERS
@@ -105,7 +106,9 @@ async def attempt(
         offspring.end_if_forked(job.core.pid)
         if job.interrupted:
             raise
-        if job.core.closing and comes_of_close(error) and not isinstance(error, NoEffect):
+        # The signal that closes the harness, such as Ctrl-C, also kills the programs that a tool has started.
+        may_be_cut_off = job.core.closing and (job.has_effect or comes_of_close(error))
+        if may_be_cut_off and not isinstance(error, NoEffect | ScreenAgain):
             # The close has cut it off, perhaps after its effect. A failure could be repeated with no approval.
             job.revoke()
             raise asyncio.CancelledError from None
