@@ -6,14 +6,15 @@ import os
 import sys
 import time
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from statistics import median
 
 from pydantic_ai import Agent, UsageLimits, durable_exec
-from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.messages import ModelResponse, PartDeltaEvent, PartStartEvent, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -39,6 +40,26 @@ class Work:
 
     turns: int
     url: str | None = None
+    streams: bool = False
+    # The streamed text that has reached the user's code.
+    heard: list[str] = field(default_factory=list)
+
+    @property
+    def model(self) -> str:
+        return "streamed" if self.streams else "whole replies" if self.url else "scripted"
+
+    @property
+    def handler(self):
+        """An `event_stream_handler`, if the replies are streamed."""
+
+        async def listen(ctx, events) -> None:
+            async for event in events:
+                if isinstance(event, PartDeltaEvent):
+                    self.heard.append(getattr(event.delta, "content_delta", ""))
+                elif isinstance(event, PartStartEvent):
+                    self.heard.append(getattr(event.part, "content", ""))
+
+        return listen if self.streams else None
 
     @property
     def result_bytes(self) -> int:
@@ -64,14 +85,18 @@ class Work:
         return Agent(model, name="echoer", tools=[tool], capabilities=capabilities)
 
 
-async def timed(run) -> float:
+async def timed(work: Work, run) -> float:
     """The CPU time of all threads, for a second run: the first has filled the caches."""
     await run("warm")
+    work.heard.clear()
     gc.collect()
     began = time.process_time()
     if (answer := await run("measured")) != ANSWER:
         raise BenchmarkFailed(f"The run ended with {answer!r}.")
-    return time.process_time() - began
+    seconds = time.process_time() - began
+    if (tokens := "".join(work.heard).count("word")) != work.streams * work.turns * WIRE_TOKENS:
+        raise BenchmarkFailed(f"{tokens} tokens were streamed in {work.turns} turns.")
+    return seconds
 
 
 class EmptyBackend(durable_exec.JournalCallableOperationBackend):
@@ -95,15 +120,15 @@ class EmptyEngine(durable_exec.BaseDurabilityCapability):
         return EmptyBackend(agent_name=self.name, default_model_id=self.default_model_id, config=config)
 
 
-async def in_memory(agent: Agent) -> float:
+async def in_memory(work: Work, agent: Agent, **options) -> float:
     async def run(name: str) -> str:
-        return (await agent.run("go", usage_limits=NO_LIMITS)).output
+        return (await agent.run("go", usage_limits=NO_LIMITS, **options)).output
 
-    return await timed(run)
+    return await timed(work, run)
 
 
 async def bare(work: Work, store: Path) -> float:
-    return await in_memory(work.agent(work.tool()))
+    return await in_memory(work, work.agent(work.tool()), event_stream_handler=work.handler)
 
 
 async def floor(work: Work, store: Path) -> float:
@@ -116,7 +141,7 @@ async def floor(work: Work, store: Path) -> float:
             await asyncio.to_thread(os.fsync, intents.fileno())
             return await tool(n)
 
-        return await in_memory(work.agent(echo, EmptyEngine()))
+        return await in_memory(work, work.agent(echo, EmptyEngine(event_stream_handler=work.handler)))
 
 
 async def durable(work: Work, store: Path) -> float:
@@ -124,9 +149,19 @@ async def durable(work: Work, store: Path) -> float:
     async with perdure.Harness.open(store, agent) as harness:
 
         async def run(name: str) -> str:
-            return (await (await (await harness.conversation(name)).submit("go")).wait()).text
+            chat = await harness.conversation(name)
+            if not work.streams:
+                return (await (await chat.submit("go")).wait()).text
+            async with chat.events() as events:
+                submission = await chat.submit("go")
+                async for event in events:
+                    if event.type == "text_delta":
+                        work.heard.append(event.text)
+                    elif event.type == "run_end":
+                        break
+            return (await submission.wait()).text
 
-        return await timed(run)
+        return await timed(work, run)
 
 
 async def dbos(work: Work, store: Path) -> float:
@@ -136,7 +171,7 @@ async def dbos(work: Work, store: Path) -> float:
     import benchmarks.runners.dbos  # noqa: F401 - switches SQLite to WAL
 
     DBOS(config={"name": "echoer", "system_database_url": f"sqlite:///{store}", "log_level": "ERROR"})
-    agent = work.agent(DBOS.step()(work.tool()), DBOSDurability())
+    agent = work.agent(DBOS.step()(work.tool()), DBOSDurability(event_stream_handler=work.handler))
 
     @DBOS.workflow()
     async def run(name: str) -> str:
@@ -144,7 +179,7 @@ async def dbos(work: Work, store: Path) -> float:
 
     DBOS.launch()
     try:
-        return await timed(run)
+        return await timed(work, run)
     finally:
         DBOS.destroy(destroy_registry=True)
 
@@ -162,7 +197,7 @@ def measure(work: Work, options: Namespace) -> tuple[list[float], float]:
 
 def row(work: Work, alone: float, least: float, ours: float, theirs: float, size: float) -> list[str]:
     return [
-        "OpenAI SDK" if work.url else "scripted",
+        work.model,
         str(work.turns),
         figure(alone),
         f"{least / alone:.2f}",
@@ -180,9 +215,9 @@ def main() -> None:
     if not find_spec("dbos"):
         sys.exit("This needs DBOS. Install it with: pip install 'pydantic-ai-slim[dbos]'")
     rows = [["model", "turns", "bare, ms a turn", "floor", "Perdure", "DBOS", "ahead of DBOS", "Perdure's file"]]
-    for turns in (report.scaled(each, options.scale) for each in SDK_TURNS):
+    for streams, turns in product((True, False), [report.scaled(each, options.scale) for each in SDK_TURNS]):
         with chat_server(turns, WIRE_TOKENS, WIRE_RESULT_BYTES) as url:
-            times, size = measure(work := Work(turns, url), options)
+            times, size = measure(work := Work(turns, url, streams), options)
         rows.append(row(work, *times, size))
     sizes = []
     for turns in (report.scaled(each, options.scale) for each in SCRIPTED_TURNS):
