@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from msgspec import Raw, Struct
@@ -158,11 +158,14 @@ class Steps:
     async def sleep(self, key: str, seconds: float) -> None:
         await self.job.sleep_until(await self._deadline(f"sleep/{key}", seconds))
 
-    async def wait_signal(self, key: str, type: Any, timeout: float | None) -> Any:
+    async def wait_signal(
+        self, key: str, type: Any, timeout: float | None, complete: Callable[[Any], Awaitable[Any]]
+    ) -> Any:
+        """The value as `complete` gives it. It counts as received only then, since any wait may be cancelled."""
         self._has_stepped = True
         deadline = None if timeout is None else await self._deadline(f"timeout/{self._own_prefix}:{key}", timeout)
         try:
-            value = await signals.receive(self.job, key, type, deadline)
+            value = await complete(await signals.receive(self.job, key, type, deadline))
         except TimeoutError:
             self._received[signal_step(key)] += 1
             raise

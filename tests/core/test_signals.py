@@ -1,10 +1,12 @@
 """Signals and their answers."""
 
 import asyncio
+import uuid
 from dataclasses import dataclass
 
 import pytest
 from core.rig import Tap, crash, forever, listener, opened, status, turns
+from msgspec import Struct, field
 
 from perdure import Context, task, tool
 from perdure.testing import call
@@ -196,3 +198,31 @@ async def test_task_that_comes_to_rest_wakes_no_waiter_of_another(store):
         assert len(looks) == 1
         await harness.abort(watched.id)
         await waiting
+
+
+async def test_signal_whose_wait_loses_a_race_is_not_forgotten(store, clock):
+    class Event(Struct):
+        id: uuid.UUID = field(default_factory=uuid.uuid4)
+
+    got = []
+
+    @task("either")
+    async def either(ctx: Context, _: None) -> None:
+        await ctx.sleep(1)
+        while len(got) < 2:
+            waits = [asyncio.create_task(ctx.wait_signal("a", int)), asyncio.create_task(ctx.wait_signal("b", Event))]
+            done, pending = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            for each in pending:
+                each.cancel()
+            await asyncio.gather(*pending, return_exceptions=True)
+            got.extend(each.result() for each in done)
+            await ctx.save(None, forget=True)
+
+    async with opened(store, either, clock=clock) as harness:
+        id = (await harness.spawn(either, None)).id
+        await clock.settle()
+        assert [await harness.signal(id, "a", 1), await harness.signal(id, "b", {})] == ["delivered"] * 2
+        clock.advance(1)
+        for _ in range(3):
+            await clock.settle()
+        assert [type(each) for each in got] == [int, Event]

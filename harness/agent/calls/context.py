@@ -229,9 +229,11 @@ class TaskContext(Context):
         return self._steps.sleep(self._steps.key("sleep", key), seconds)
 
     async def wait_signal(self, key: str, type: Any = Any, *, timeout: float | None = None) -> Any:
-        value = await self._steps.wait_signal(values.check_name("A key", key), type, timeout)
-        data = self._job.steps.get(signal_step(key))
-        return await as_before(self._job, f"made_up/:{key}", value, data, type) if data else value
+        async def complete(value: Any) -> Any:
+            data = self._job.steps.get(signal_step(key))
+            return await as_before(self._job, f"made_up/:{key}", value, data, type) if data else value
+
+        return await self._steps.wait_signal(values.check_name("A key", key), type, timeout, complete)
 
     def spawn(
         self, task: TaskDefinition[T, R], input: T, *, key: str | None = None, background: bool = False
