@@ -1,5 +1,8 @@
 """Errors of the core."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from perdure.storage.errors import PerdureError
 
 
@@ -55,6 +58,20 @@ def comes_of_close(error: BaseException) -> bool:
             pending += [each.__cause__, each.__context__]
             pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
     return False
+
+
+@contextmanager
+def ungrouped_stalls() -> Iterator[None]:
+    """Take `CannotMigrate` out of a `TaskGroup`'s errors, so that it stalls the work and doesn't fail it for good."""
+    try:
+        yield
+    except BaseExceptionGroup as group:
+        stall: BaseException | None = group.subgroup(CannotMigrate)
+        while isinstance(stall, BaseExceptionGroup):
+            stall = stall.exceptions[0]
+        if stall is None:
+            raise
+        raise stall from None
 
 
 def describe(error: BaseException) -> str:

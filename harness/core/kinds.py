@@ -61,6 +61,10 @@ class Kind(ABC):
         """Raise `CannotMigrate` if a record at this kind's version still doesn't fit its code."""
         return
 
+    def respelled(self, input: Raw) -> Raw:
+        """A stored input as a spawn would write it now. A migration or an older type may have written it otherwise."""
+        return input
+
     def migrated(self, task: Task) -> Task:
         """Upgrade what a record holds under a version of its own, or raise `CannotMigrate`."""
         return task

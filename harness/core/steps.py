@@ -65,6 +65,13 @@ def check_same(key: str, stored: KeyUse, asked: KeyUse) -> None:
         )
 
 
+def check_same_task(key: str, stored: KeyUse, kind: Kind, input: bytes) -> None:
+    """Raise `KeyConflict` unless a key's task is of this kind, and would get this input."""
+    asked = KeyUse(kind.name, Raw(input), kind.version)
+    if stored != asked and stored._replace(arguments=kind.respelled(stored.arguments)) != asked:
+        check_same(key, stored, asked)
+
+
 async def called(function: Callable[..., Any], *arguments: Any) -> Any:
     """The result of a function of the application's, which may or may not be async."""
     result = function(*arguments)
@@ -220,7 +227,7 @@ class Steps:
                     also(commit, task.id)
                 job.put_step(commit, name, encode_record(_Spawned(task.id, kind.name, kind.version, Raw(input))))
         step: _Spawned = values.decode(job.steps[name], _Spawned)
-        check_same(key, KeyUse(step.kind, step.input, step.version), KeyUse(kind.name, Raw(input), kind.version))
+        check_same_task(key, KeyUse(step.kind, step.input, step.version), kind, input)
         await job.stored()
         return step.task
 

@@ -163,11 +163,6 @@ def are_alike(value: Any, one: bytes | msgspec.Raw, other: bytes | msgspec.Raw) 
     return bool(_faithful(value, decode(one)) == _faithful(value, decode(other)))
 
 
-def have_same_fields(one: bytes | msgspec.Raw, other: bytes | msgspec.Raw) -> bool:
-    """Whether two JSON texts differ only in the order of their fields."""
-    return _encode_sorted(decode(one)) == _encode_sorted(decode(other))
-
-
 def keep_order(value: Any, encoded: bytes, stored: bytes | msgspec.Raw) -> bytes:
     """The stored JSON if it differs from a value's only in the order of its sets, and otherwise the value's."""
     # Any order has the same sum of bytes, which spares nearly all other values the slow walk.

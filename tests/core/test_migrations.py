@@ -7,7 +7,7 @@ from core.rig import Tap, crash, forever, listener, notes, noting, opened, statu
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perdure import Agent, CannotMigrate, Context, Document, KeyConflict, StoreError, task, tool
+from perdure import Agent, App, CannotMigrate, Context, Document, Harness, KeyConflict, StoreError, task, tool
 from perdure.control import plans
 from perdure.core import states
 from perdure.testing import ScriptedModel, call
@@ -280,3 +280,79 @@ async def test_key_gives_the_same_task_whatever_order_its_migration_gave_the_inp
         assert (await harness.spawn(second, {"name": "ada", "count": 1}, key="k")).id == id
         with pytest.raises(KeyConflict):
             await harness.spawn(second, {"name": "ada", "count": True}, key="k")
+
+
+class Guest(Struct):
+    name: str
+
+
+class Party(Struct):
+    name: str
+    seats: int = 1
+
+
+async def test_key_gives_the_same_task_though_its_migration_left_a_default_out(store):
+    @task("job", version=2, migrations={1: lambda name, page: ({"name": name}, page)})
+    async def second(ctx: Context, input: Party) -> None: ...
+
+    async with opened(store, first) as harness:
+        id = (await harness.spawn(first, "ada", key="k")).id
+        await harness.idle()
+    async with opened(store, second) as harness:
+        await harness.signal(id, "go")
+        await harness.idle()
+        assert (await harness.spawn(second, Party("ada"), key="k")).id == id
+        with pytest.raises(KeyConflict):
+            await harness.spawn(second, Party("ada", 2), key="k")
+
+
+async def test_rerun_gets_its_child_though_the_inputs_type_has_gained_a_default(store):
+    def family(type):
+        @task("child")
+        async def child(ctx: Context, input: type) -> str:
+            return input.name
+
+        @task("parent")
+        async def parent(ctx: Context, _: None) -> str:
+            handle = await ctx.spawn(child, type("ada"))
+            await ctx.wait_signal("go")
+            return await handle.wait()
+
+        return parent, child
+
+    async with opened(store, *(old := family(Guest))) as harness:
+        id = (await harness.spawn(old[0], None)).id
+        await harness.idle()
+    async with opened(store, *family(Party)) as harness:
+        await harness.signal(id, "go")
+        await harness.idle()
+        assert (await harness.task(id)).outcome.result == "ada"
+        assert len(await harness.tasks(kind="child")) == 1
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+async def test_document_that_cannot_be_migrated_stalls_its_reader_from_inside_a_task_group(store, in_a_loop):
+    old, mistaken = (Document("tone", dict, scope="store", version=version) for version in (1, 2))
+
+    def reading(tone):
+        async def read(ctx):
+            async with asyncio.TaskGroup() as group:
+                found = group.create_task(ctx.document(tone))
+            return found.result()["is"]
+
+        @task("reader")
+        async def reader(ctx: Context, _: None) -> str:
+            return await read(ctx)
+
+        return reader, App(Agent(ScriptedModel([]), loop=read), tasks=[reader])
+
+    reader, app = reading(mistaken)
+    async with Harness.open(store, app) as harness:
+        async with harness.transaction() as tx:
+            (await tx.document(old))["is"] = "dry"
+        work = await ((await harness.conversation()).submit("go") if in_a_loop else harness.spawn(reader, None))
+        await harness.idle()
+        assert await status(harness, work.id) == "stalled"
+    async with Harness.open(store, reading(old)[1]) as harness:
+        await harness.idle()
+        assert (await harness.task(work.id)).outcome.status == "completed"

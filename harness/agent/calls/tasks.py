@@ -18,7 +18,7 @@ from perdure.agent.records.effects import MADE_UP_INPUT, combined, results_among
 from perdure.agent.services.catalog import Catalog
 from perdure.core import offspring, values
 from perdure.core.commit import Commit
-from perdure.core.errors import CannotMigrate, InvalidValue, LimitExceeded, comes_of_close, describe
+from perdure.core.errors import CannotMigrate, InvalidValue, LimitExceeded, comes_of_close, describe, ungrouped_stalls
 from perdure.core.job import Job
 from perdure.core.kinds import Kind, stopped
 from perdure.storage.records import NULL, Outcome, StopReason, Task
@@ -44,6 +44,13 @@ class AppTask(Kind):
         except InvalidValue as error:
             raise CannotMigrate(f"{error}; raise the task's version and add a migration") from None
 
+    def respelled(self, input: Raw) -> Raw:
+        try:
+            value = values.decode(input, self.definition.input_type)
+            return Raw(values.encode(value, self._catalog.core.limits, canonical=True))
+        except (InvalidValue, LimitExceeded):
+            return input
+
     async def _call(self, job: Job, function: Callable[..., Any]) -> Any:
         scope = await self._catalog.scope_of(job.task)
         context = TaskContext(job, scope, self._calls, checkpoint_type=self.definition.checkpoint_type)
@@ -54,7 +61,8 @@ class AppTask(Kind):
                 return await job.consult(function, context, input)
             # An abort or a close may have come during the waits above, and not yet have cancelled this.
             job.admit()
-            return await function(context, input)
+            with ungrouped_stalls():
+                return await function(context, input)
         except CannotMigrate:
             # A stall is no outcome: the right code retraces this attempt, and may come further.
             job.put_off(None)

@@ -1,11 +1,8 @@
 """Tasks that the host starts."""
 
-from msgspec import Raw
-
-from perdure.core import values
 from perdure.core.core import Core
 from perdure.core.kinds import Kind
-from perdure.core.steps import KeyUse, check_same
+from perdure.core.steps import KeyUse, check_same_task
 from perdure.storage.records import Tie
 from perdure.storage.spent_keys import PRUNED
 
@@ -19,9 +16,7 @@ async def spawn_for_host(
         task = None if key is None else await core.task_by_key(conversation, key)
         if key is not None and task is not None:
             if task.kind != PRUNED:
-                # A migration leaves the fields in an order of its own.
-                stored = Raw(input) if values.have_same_fields(task.input, input) else task.input
-                check_same(key, KeyUse(task.kind, stored, task.version), KeyUse(kind.name, Raw(input), kind.version))
+                check_same_task(key, KeyUse(task.kind, task.input, task.version), kind, input)
             await core.flush(sync=True)
             return task.id
         if conversation is not None:

@@ -30,7 +30,7 @@ from perdure.agent.values.results import Content, blocks
 from perdure.agent.values.transcript import Prefix, Transcript
 from perdure.core import values
 from perdure.core.documents import Document
-from perdure.core.errors import CannotMigrate, InvalidValue, KeyConflict, LimitExceeded, describe
+from perdure.core.errors import CannotMigrate, InvalidValue, KeyConflict, LimitExceeded, describe, ungrouped_stalls
 from perdure.core.steps import KeyUse, Steps, check_same
 from perdure.core.transactions import Transaction
 from perdure.storage.records import NULL, encode_record
@@ -226,7 +226,8 @@ async def custom_loop(run: Run) -> RunEnd:
     assert agent.loop is not None
     loop = _RunLoop(run, await stored_turns(run))
     try:
-        answer = await agent.loop(loop)
+        with ungrouped_stalls():
+            answer = await agent.loop(loop)
     except CannotMigrate:
         if loop._stalled_at is not None and not run.job.interrupted:
             # The run stalls, and the right code must take that turn instead of meeting its failure again.
