@@ -425,6 +425,30 @@ async def test_a_failure_that_a_hook_makes_a_success_is_not_undone_and_the_model
     assert message.text.endswith("their effects stand: book (c/a).")
 
 
+@pytest.mark.parametrize("ending", [fail, report_error, lambda ctx: ctx.sleep(100)])
+async def test_a_safe_call_whose_failure_a_hook_makes_a_success_is_not_undone_by_its_caller(store, ending):
+    undone = []
+
+    @tool(replay="safe", timeout=50)
+    async def leg(ctx: Context):
+        return await ending(ctx)
+
+    @tool
+    async def cancel_leg() -> None:
+        undone.append("leg")
+
+    @tool(replay="safe", needs=[leg, cancel_leg])
+    async def trip(ctx: Context):
+        await ctx.call(leg.bind(), undo=cancel_leg)
+        await fail(ctx)
+
+    def soften(call, result):
+        return ToolOutput("Try another day.", is_error=False) if call.name == "leg" else None
+
+    await run(store, calling(call("trip"), tools=[trip], hooks=[after_tool(soften)]), clock=VirtualClock())
+    assert undone == []
+
+
 @pytest.mark.parametrize(("leg_fails", "log"), [(True, ["book a", "cancel a"]), (False, ["book a", "cancel leg"])])
 async def test_a_call_is_undone_once_though_a_subagents_call_has_its_id(store, leg_fails, log):
     shop = Shop()

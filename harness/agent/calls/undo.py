@@ -93,7 +93,7 @@ def has_finished(own: StoredResult) -> bool:
     """
     if own.effects:
         return own.effects[0].state == "finished"
-    return own.overruled if own.is_error else not own.error_type
+    return own.is_error == own.overruled
 
 
 def start_next(core: Core, commit: Commit, caller: Task) -> None:
