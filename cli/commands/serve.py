@@ -74,10 +74,13 @@ def serve(
         async with AsyncExitStack() as stack:
             # The port comes first, so that a server which can't have it starts no work.
             listener = stack.enter_context(listen(host, port))
-            harness = await _become_writer(stack, target, loaded, chosen) if loaded else None
+            writing = await stack.enter_async_context(AsyncExitStack())
+            harness = await _become_writer(writing, target, loaded, chosen) if loaded else None
             aside = await _prepare_to_work_beside(target) if harness is None else None
             application = create_app(harness or target, token=token, allowed_hosts=hosts, allowed_origins=origins)
             endings: list[asyncio.Future[Any]] = [await stack.enter_async_context(serving(application, listener))]
+            # Ahead of the server, which is slow to stop: the signal may also have killed the programs of running tools.
+            stack.push_async_exit(writing)
             # A token from the environment stays out of the output, which may be a log.
             link = f"http://{name}:{listener.getsockname()[1]}/"
             say(f"Open {link} and give it PERDURE_TOKEN." if preset else f"Open {link}#token={token}")

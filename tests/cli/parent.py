@@ -3,6 +3,7 @@
 import asyncio
 import multiprocessing
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -71,7 +72,18 @@ def slow():
     return input()
 
 
-tools = [exit_beside, fork_and_await, pay, slow]
+@tool
+async def deploy():
+    """Fail some turns of the loop after the host has had SIGTERM, as if that had killed a program too."""
+    print("working", flush=True)
+    while signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        await asyncio.sleep(0)
+    for _ in range(20):
+        await asyncio.sleep(0)
+    raise RuntimeError("The program failed.")
+
+
+tools = [deploy, exit_beside, fork_and_await, pay, slow]
 for function in (terminate, pool, fork, fork_and_return):
     name = function.__name__
     tools += [tool(function), on_the_loop(function, name=f"async_{name}")]

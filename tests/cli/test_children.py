@@ -46,3 +46,15 @@ def test_hang_up_lets_an_unsafe_tool_finish(spawn, perdure, ignored):
     host.communicate("paid\n", timeout=30)
     assert host.returncode == (0 if ignored else 128 + signal.SIGHUP)
     assert [each["text"] for each in perdure("show", "main", "--json").json if each["role"] == "tool"] == ["paid"]
+
+
+def test_serve_begins_its_close_before_a_tool_hears_that_the_signal_killed_its_program(spawn, perdure):
+    host = spawn("serve", "--port", "0")
+    assert host.stdout.readline().startswith("Open")
+    perdure("send", "main", "deploy")
+    assert host.stdout.readline() == "working\n"
+    host.send_signal(signal.SIGTERM)
+    host.communicate(timeout=30)
+    assert spawn("resume").wait(timeout=30) == 0
+    (result,) = [each["text"] for each in perdure("show", "main", "--json").json if each["role"] == "tool"]
+    assert "Its effect is unknown" in result
