@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
 from itertools import count
+from subprocess import CalledProcessError
 from typing import Annotated
 from uuid import UUID, uuid4
 
@@ -595,3 +596,15 @@ async def test_a_retry_that_fails_does_not_clear_the_doubt_of_the_attempt_before
         raise ConnectionError
 
     assert await waits_for(store, in_turns(call("pay"), call("pay"), tools=[pay])) == ["repeat"]
+
+
+@pytest.mark.parametrize("options", [{}, {"replay": "idempotent", "retry": Retry(2, first_seconds=0)}])
+@pytest.mark.parametrize(("status", "reasons"), [(-2, ["repeat"]), (-9, ["repeat"]), (143, ["repeat"]), (1, [])])
+async def test_a_tool_whose_program_a_signal_kills_has_an_unknown_effect(store, options, status, reasons):
+    statuses = [status]
+
+    @tool(**options)
+    def deploy():
+        raise CalledProcessError(statuses.pop() if statuses else 1, "deploy")
+
+    assert await waits_for(store, in_turns(call("deploy"), call("deploy"), tools=[deploy])) == reasons

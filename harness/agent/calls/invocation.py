@@ -7,6 +7,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterable
 from functools import partial
+from subprocess import CalledProcessError
 from typing import Any
 
 from perdure.agent.calls.active import ActiveCall
@@ -14,7 +15,7 @@ from perdure.agent.calls.context import TaskContext
 from perdure.agent.calls.gates import ScreenAgain
 from perdure.agent.definitions.agent import AnyTool
 from perdure.agent.values.messages import Diagnostic
-from perdure.agent.values.results import SUMMARY_CHARACTERS
+from perdure.agent.values.results import SUMMARY_CHARACTERS, UNKNOWN_EFFECT
 from perdure.agent.values.retries import NoEffect, delay
 from perdure.core import offspring, threads
 from perdure.core.countdown import TimedOut
@@ -37,6 +38,11 @@ async def invoke(job: Job, call: ActiveCall, tool: AnyTool) -> Any:
 def lost_sight(notes: Iterable[Diagnostic]) -> bool:
     """Whether a tool says itself that it can't tell what its attempt did."""
     return any(note.code in ("interrupted", "timeout") for note in notes)
+
+
+def _tells_of_a_kill(error: BaseException) -> bool:
+    """Whether it says that a signal ended a program. One that catches SIGINT or SIGTERM exits with 128 more."""
+    return isinstance(error, CalledProcessError) and (error.returncode < 0 or error.returncode in (130, 143))
 
 
 def plan_retry(job: Job, call: ActiveCall, tool: AnyTool, error: BaseException) -> bool:
@@ -118,6 +124,9 @@ async def attempt(
             if isinstance(error, NoEffect):
                 # It speaks for one task of the group, and the others may have had their effects.
                 error = RuntimeError(f"one of its asyncio tasks failed: {error}")
+        # A host such as uvicorn closes the harness only some time after the signal.
+        if function is tool.function and call.state.replay != "safe" and _tells_of_a_kill(error):
+            call.streaming().note(Diagnostic("warning", "interrupted", f"A signal ended its program. {UNKNOWN_EFFECT}"))
         raise ToolRaised from error
     finally:
         offspring.end_if_forked(job.core.pid)
