@@ -1,5 +1,7 @@
 """Schedules: once a tick, across restarts and changes of the clocks."""
 
+import sys
+import zoneinfo
 from contextlib import AsyncExitStack, suppress
 from datetime import UTC, datetime, timedelta
 from random import Random
@@ -401,6 +403,22 @@ async def test_scheduled_input_is_migrated_and_the_schedule_stalls_while_it_cann
     async with opened(store, newer, clock=clock) as harness:
         await clock.settle()
         assert [record.outcome.result for record in await harness.tasks(kind="echo")] == [["tick"]]
+
+
+async def test_schedule_stalls_while_the_system_lacks_its_time_zone(store, clock):
+    async with opened(store, echo, clock=clock) as harness:
+        handle = await harness.schedule(HOURLY, echo, "tick", timezone="Europe/Paris")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "tzdata", None)
+        patch.setattr(zoneinfo._tzpath, "TZPATH", ())
+        ZoneInfo.clear_cache(only_keys=["Europe/Paris"])
+        async with opened(store, echo, clock=clock) as harness:
+            await pass_hours(clock, 2)
+            record = await harness.task(handle.id)
+            assert record.status == "stalled" and "no time zone 'Europe/Paris'" in record.reason
+    async with opened(store, echo, clock=clock) as harness:
+        await pass_hours(clock, 1)
+        assert len(await harness.tasks(kind="echo")) == 2
 
 
 async def test_stalled_schedule_goes_on_once_it_is_replaced(store, clock):

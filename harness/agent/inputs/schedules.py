@@ -27,7 +27,7 @@ from perdure.agent.values.schedules import OnBusy, zone_named
 from perdure.core import kinds, states, values
 from perdure.core.commit import Commit
 from perdure.core.core import Core
-from perdure.core.errors import InvalidValue, LimitExceeded
+from perdure.core.errors import CannotMigrate, InvalidValue, LimitExceeded
 from perdure.core.job import Job
 from perdure.core.transactions import Spawnable
 from perdure.storage import spent_keys
@@ -192,6 +192,14 @@ class ScheduleKind(kinds.Kind):
         self._waiting: dict[str, Ticks] = {}
         self._next_look: asyncio.TimerHandle | None = None
         core.stopped.add_done_callback(lambda _: self._next_look.cancel() if self._next_look else None)
+
+    def check(self, task: Task) -> None:
+        try:
+            if (plan := values.decode(task.input, Plan)).cron is not None:
+                zone_named(plan.timezone)
+        except InvalidValue as error:
+            # A system can lose a time zone, and a fault would end the schedule for good.
+            raise CannotMigrate(f"its plan can't be used here. {error}".rstrip(".")) from None
 
     async def run(self, job: Job) -> Outcome:
         core = job.core

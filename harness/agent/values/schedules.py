@@ -26,4 +26,6 @@ def zone_named(name: str) -> ZoneInfo:
     try:
         return ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, TypeError, OSError):
-        raise InvalidValue(f"There is no time zone {name!r}. Give an IANA name, such as 'Europe/Paris'.") from None
+        raise InvalidValue(
+            f"There is no time zone {name!r}. Give an IANA name, such as 'Europe/Paris'. If it is one, install tzdata."
+        ) from None
