@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import Context
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -83,6 +84,7 @@ class Job:
     _permits: Sequence[asyncio.Semaphore] = ()
     _permits_taken = 0
     _queueing = False
+    _store_waits = 0
     _put_off: Callable[[Commit], None] | None = None
 
     def __init__(self, core: Core, id: str, fresh: bool) -> None:
@@ -156,7 +158,22 @@ class Job:
 
     async def stored(self, *, sync: bool = False) -> None:
         """Wait until every commit made so far is stored. A full disk delays this, and doesn't fail it."""
-        await self.core.flush(sync=sync, patient=True)
+        if self._overdue is None:
+            await self.core.flush(sync=sync, patient=True)
+        else:
+            with self.awaiting_store():
+                await self.core.flush(sync=sync, patient=True)
+
+    @contextmanager
+    def awaiting_store(self) -> Iterator[None]:
+        """Count this as a durable wait for `consult`, since a busy store is no fault of the code that cleans up."""
+        self._store_waits += 1
+        self._limit_time()
+        try:
+            yield
+        finally:
+            self._store_waits -= 1
+            self._limit_time()
 
     def admit(self, *, or_cleanup: bool = False) -> Task:
         """Check that this task may start new work, just before it does, and return it."""
@@ -329,7 +346,7 @@ class Job:
         if (self.phase == "stop" or (self.finishing and self.cancelled)) and not self.revoked:
             if self._abandon_timer is not None:
                 self._abandon_timer.cancel()
-            if (overdue := self._overdue) is not None and not self.waiters:
+            if (overdue := self._overdue) is not None and not self.waiters and not self._store_waits:
                 seconds = self.core.limits.cancel_seconds
                 self._abandon_timer = self.core.clock.call_later(seconds, lambda: resolve(overdue))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar, cast
@@ -82,11 +82,12 @@ class Transaction:
         core = self._core
         address = documents.address(document, id, key)
         if address not in self._drafts:
-            if id is not None and document.scope == "conversation":
-                await core.conversation(id)
-            await core.catch_up()
-            cached = await core.large_documents.find(address)
-            stored = cached.whole() if cached else await documents.read(core.storage, *address)
+            with _awaiting_store(self._job):
+                if id is not None and document.scope == "conversation":
+                    await core.conversation(id)
+                await core.catch_up()
+                cached = await core.large_documents.find(address)
+                stored = cached.whole() if cached else await documents.read(core.storage, *address)
             if cached and (value := self._cached_value(document, cached)) is not UNSET:
                 before, found = cached.data, None
             else:
@@ -111,7 +112,8 @@ class Transaction:
         if values.check_name("An entry's kind", kind) in RESERVED_KINDS:
             raise InvalidValue(f"Entries of kind {kind!r} are the harness's own. Choose another kind.")
         body = values.encode(data, self._core.limits, what=f"The {kind!r} entry")
-        await self._core.conversation(conversation_id)
+        with _awaiting_store(self._job):
+            await self._core.conversation(conversation_id)
         self._writes.append(lambda commit: commit.append(conversation_id, kind, body))
 
     async def spawn(self, task: Spawnable[T], input: T) -> str:
@@ -213,13 +215,18 @@ class Transaction:
         core.on_document(change)
 
 
+def _awaiting_store(job: Job | None) -> AbstractContextManager[None]:
+    return job.awaiting_store() if job else nullcontext()
+
+
 @asynccontextmanager
 async def transaction(
     core: Core, job: Job | None = None, also: Callable[[Commit], object] | None = None
 ) -> AsyncIterator[Transaction]:
     """The host's transaction, or with `job` a task's. `also` adds to its commit."""
     core.check_usable()
-    await core.transaction_lock.acquire()
+    with _awaiting_store(job):
+        await core.transaction_lock.acquire()
     with ExitStack() as lock:
         lock.callback(core.transaction_lock.release)
         if job is not None:
@@ -232,11 +239,13 @@ async def transaction(
         finally:
             tx._open = False
             current_transaction.reset(token)
-        await tx._read_epochs()
+        with _awaiting_store(job):
+            await tx._read_epochs()
         writes = tx._all_writes() + ([also] if also else [])
         if writes:
             with job.commit() if job else core.host_commit() as commit:
                 for write in writes:
                     write(commit)
     # With nothing to write, what was read must still be safe before the host counts on it.
-    await (commit.stored() if writes else core.flush(sync=True))
+    with _awaiting_store(job):
+        await (commit.stored() if writes else core.flush(sync=True))

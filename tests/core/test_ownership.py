@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from uuid import uuid4
 
 import pytest
-from core.rig import Tap, crash, echo, forever, listener, notes, noting, opened, status, turns
+from core.rig import NOTES, Tap, crash, echo, forever, listener, notes, noting, opened, status, turns
 
-from perdure import Context, KeyConflict, NotFound, TaskEnded, TaskFailed, task, tool
-from perdure.testing import call
+from perdure import Context, KeyConflict, NotFound, TaskEnded, TaskFailed, after_tool, task, tool
+from perdure.testing import VirtualClock, call
 from support import ask, calling
 
 
@@ -250,6 +250,78 @@ async def test_steps_of_on_abort_are_not_mistaken_for_the_tasks_own(store, clock
         clock.advance(1)
         await clock.settle()
         assert (await statuses(harness), await notes(harness)) == (["aborted"], ["charged", "refunded"])
+
+
+async def test_on_abort_is_not_cut_off_while_its_transaction_waits_for_another(store, clock):
+    @task("order", on_abort=lambda ctx, _: ctx.transaction(noting("released")))
+    async def order(ctx: Context, _: None) -> None:
+        await ctx.wait_signal("never")
+
+    async def hog(ctx, _):
+        await ctx.transaction(lambda tx: forever())
+
+    async with opened(store, order, stuck := task("stuck", on_abort=hog)(order.function), clock=clock) as harness:
+        for kind in (stuck, stuck, order):
+            await harness.abort((await harness.spawn(kind, None)).id)
+            await clock.settle()
+        for _ in range(2):
+            clock.advance(5)
+            await clock.settle()
+        assert (await statuses(harness), await notes(harness)) == (["aborted"] * 3, ["released"])
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda ctx: ctx.memo("id", uuid4),
+        lambda ctx: ctx.document(NOTES),
+        lambda ctx: ctx.transaction(lambda tx: None),
+        lambda ctx: ctx.transaction(noting("released")),
+    ],
+    ids=["memo", "read", "commit", "edit"],
+)
+async def test_on_abort_is_not_cut_off_while_it_waits_for_the_store(store, clock, step):
+    async def release(ctx, _):
+        tap.hold()
+        other = asyncio.ensure_future(harness.spawn(echo, "ahead in the queue"))
+        await tap.reached.wait()
+        waiting.set()
+        await step(ctx)
+        await other
+
+    @task("order", on_abort=release)
+    async def order(ctx: Context, _: None) -> None:
+        await ctx.wait_signal("never")
+
+    async with opened(store, order, echo, clock=clock) as harness:
+        tap, waiting, handle = Tap(harness), asyncio.Event(), await harness.spawn(order, None)
+        await harness.abort(handle.id)
+        await waiting.wait()
+        clock.advance(60)
+        await turns()
+        tap.release()
+        with pytest.raises(TaskFailed, match=r"ended aborted\.$"):
+            await handle.wait()
+
+
+async def test_hook_that_polls_a_document_does_not_defeat_an_abort(store):
+    clock, started = VirtualClock(patience=0.005), asyncio.Event()
+
+    @tool
+    async def work() -> None:
+        started.set()
+        await forever()
+
+    @after_tool
+    async def poll(ctx: Context, call, result):
+        while not (await ctx.document(NOTES)).lines:
+            await clock.sleep(1)
+
+    async with opened(store, agent=calling(call("work"), tools=[work], hooks=[poll]), clock=clock) as harness:
+        submission = await (await harness.conversation()).submit("go")
+        await started.wait()
+        await submission.abort()
+        assert (await asyncio.wait_for(submission.wait(), 10)).reason == "aborted"
 
 
 async def test_on_abort_that_raises_is_reported_in_the_outcome(store):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -128,14 +129,15 @@ class TaskContext(Context):
 
     async def document(self, document: Document[T], owner: str | None = None, *, key: str | None = None) -> T:
         core = self._job.core
-        if owner is None:
-            owner = {"conversation": self.conversation_id, "task": self.task_id}.get(document.scope)
-        elif document.scope == "conversation":
-            await core.conversation(owner)
-        await self._job.stored()
-        return documents.value_of(
-            document, await documents.read(core.storage, *documents.address(document, owner, key))
-        )
+        # A hook that polls must still run out of time after an abort.
+        with nullcontext() if self._all_steps.ended else self._job.awaiting_store():
+            if owner is None:
+                owner = {"conversation": self.conversation_id, "task": self.task_id}.get(document.scope)
+            elif document.scope == "conversation":
+                await core.conversation(owner)
+            await core.flush(patient=True)
+            stored = await documents.read(core.storage, *documents.address(document, owner, key))
+        return documents.value_of(document, stored)
 
     # Progress
 
