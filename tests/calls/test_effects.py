@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
 from itertools import count
-from subprocess import CalledProcessError
+from subprocess import CalledProcessError, TimeoutExpired
 from typing import Annotated
 from uuid import UUID, uuid4
 
@@ -608,3 +608,11 @@ async def test_a_tool_whose_program_a_signal_kills_has_an_unknown_effect(store, 
         raise CalledProcessError(statuses.pop() if statuses else 1, "deploy")
 
     assert await waits_for(store, in_turns(call("deploy"), call("deploy"), tools=[deploy])) == reasons
+
+
+async def test_a_tool_whose_program_runs_out_of_time_has_an_unknown_effect(store):
+    @tool
+    def deploy():
+        raise TimeoutExpired("deploy", 60)
+
+    assert await waits_for(store, in_turns(call("deploy"), call("deploy"), tools=[deploy])) == ["repeat"]

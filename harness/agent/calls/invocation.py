@@ -7,7 +7,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterable
 from functools import partial
-from subprocess import CalledProcessError
+from subprocess import CalledProcessError, TimeoutExpired
 from typing import Any
 
 from perdure.agent.calls.active import ActiveCall
@@ -41,8 +41,10 @@ def lost_sight(notes: Iterable[Diagnostic]) -> bool:
 
 
 def _tells_of_a_kill(error: BaseException) -> bool:
-    """Whether it says that a signal ended a program. One that catches SIGINT or SIGTERM exits with 128 more."""
-    return isinstance(error, CalledProcessError) and (error.returncode < 0 or error.returncode in (130, 143))
+    """Whether it says that a program was cut off. One that catches SIGINT or SIGTERM exits with 128 more."""
+    if isinstance(error, CalledProcessError):
+        return error.returncode < 0 or error.returncode in (130, 143)
+    return isinstance(error, TimeoutExpired)
 
 
 def plan_retry(job: Job, call: ActiveCall, tool: AnyTool, error: BaseException) -> bool:
@@ -126,7 +128,7 @@ async def attempt(
                 error = RuntimeError(f"one of its asyncio tasks failed: {error}")
         # A host such as uvicorn closes the harness only some time after the signal.
         if function is tool.function and call.state.replay != "safe" and _tells_of_a_kill(error):
-            call.streaming().note(Diagnostic("warning", "interrupted", f"A signal ended its program. {UNKNOWN_EFFECT}"))
+            call.streaming().note(Diagnostic("warning", "interrupted", f"Its program was cut off. {UNKNOWN_EFFECT}"))
         raise ToolRaised from error
     finally:
         offspring.end_if_forked(job.core.pid)
