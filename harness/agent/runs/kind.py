@@ -77,6 +77,8 @@ class RunKind(Kind):
         try:
             driver = loop if isinstance(loop := run.scope.agent.loop, Driver) else None
             if driver and run.own_work():
+                # The driver may end before it gets back to these calls, and a subagent owes its caller their effects.
+                run.unsettled = True
                 return cast(RunEnd, await driver(run))
             if resumed:
                 await run.rejoin()

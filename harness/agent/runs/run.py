@@ -69,7 +69,7 @@ class Run:
         self._transcripts = transcripts
         self._tracer = tracer
         # Work has begun whose results the tally and the transcript don't have yet.
-        self._unsettled = False
+        self.unsettled = False
         self._recording = asyncio.Lock()
 
     @property
@@ -144,14 +144,14 @@ class Run:
 
     async def settle(self) -> None:
         """Wait for work that a custom loop or a provider began and stopped waiting for."""
-        if self._unsettled:
+        if self.unsettled:
             async with self._recording:
                 await self._catch_up()
 
     async def with_loose_ends(self, end: RunEnd) -> RunEnd:
         """Abort the work that a subagent stopped waiting for, and wait for it, since its caller is owed all effects."""
         job, tree = self.job, self.job.core.tree
-        if not self._unsettled or job.task.owner is None:
+        if not self.unsettled or job.task.owner is None:
             return end
         with job.commit() as commit:
             commit.put_all(states.mark(self.own_work(), tree))
@@ -159,7 +159,7 @@ class Run:
         return replace(end, effects=tuple(self.tally.effects), tool_usage=self.tally.tool_usage)
 
     async def _catch_up(self) -> None:
-        if self._unsettled:
+        if self.unsettled:
             for child in self.own_work():
                 await self.job.join(child.id)
             await self.recall()
@@ -167,7 +167,7 @@ class Run:
             self._end_turn()
 
     def _end_turn(self) -> None:
-        self._unsettled = False
+        self.unsettled = False
         self.scope.live.turn_ended(self.conversation_id, self.id)
 
     def last_message(self) -> Message:
@@ -308,12 +308,12 @@ class Run:
             self.ledger.checkpoint(commit)
             kind = job.core.kinds[COMPACTION_KIND]
             child = commit.create(kind, encode_record(change), conversation=self.conversation_id, owner=self.id).id
-        self._unsettled = True
+        self.unsettled = True
         await job.join(child)
         # Its end has added what it spent to the run's checkpoint.
         self.ledger.update(other_usage=(run_state(job.task) or self.state).other_usage)
         await self.load_transcript()
-        self._unsettled = False
+        self.unsettled = False
         self.check_limits()
         task = await job.core.task(child)
         end = run_end(task) if task else None
@@ -362,7 +362,7 @@ class Run:
                 commit.put_step(self.id, inner_step(self.tally.turns), b"true")
             self._note_reply(commit, reply)
             children = self._admit_calls(commit, reply, seq, warns and bool(reply.model))
-        self._unsettled = True
+        self.unsettled = True
         return children
 
     async def close_turn(self, children: list[str]) -> list[ToolMessage]:

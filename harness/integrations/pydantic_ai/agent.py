@@ -151,9 +151,6 @@ class _Driver(Driver):
         return self._tools[name]
 
     async def __call__(self, run: Run) -> RunEnd:
-        if run.own_work():
-            # A pass may end before it gets back to these calls, and a subagent still owes its caller their effects.
-            run._unsettled = True
         if run.scope.settings.model is not None:
             raise RunStopped(
                 "faulted",
