@@ -4,12 +4,13 @@ import asyncio
 import sys
 from dataclasses import replace
 
+import anyio
 import pydantic_ai as ai
 import pytest
 from fastmcp.client.transports import StdioTransport
 from integrations.kit import Script, agent_of, answer, call, cut_off, mailer
 from pydantic import TypeAdapter
-from pydantic_ai.capabilities import Hooks, ModelFallback
+from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks, ModelFallback
 from pydantic_ai.exceptions import SkipToolExecution
 from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.models.function import FunctionModel
@@ -173,8 +174,9 @@ async def test_a_tool_that_times_out_has_an_unknown_effect(store, replay, in_uni
         assert [approval.reason for approval in result.approvals] == ["repeat"]
 
 
+@pytest.mark.parametrize("waits", [True, False])
 @pytest.mark.parametrize("raises", [True, False])
-async def test_a_tool_that_its_toolset_cancels_has_an_unknown_effect(store, raises):
+async def test_a_tool_that_its_toolset_cancels_has_an_unknown_effect(store, raises, waits):
     outbox, entered = [], asyncio.Event()
 
     class Impatient(WrapperToolset):
@@ -182,7 +184,8 @@ async def test_a_tool_that_its_toolset_cancels_has_an_unknown_effect(store, rais
             work = asyncio.create_task(self.wrapped.call_tool(*args))
             await entered.wait()
             work.cancel()
-            await asyncio.wait([work])
+            if waits:
+                await asyncio.wait([work])
             if raises:
                 raise ai.ModelRetry("Too slow.")
             return "Too slow."
@@ -191,6 +194,31 @@ async def test_a_tool_that_its_toolset_cancels_has_an_unknown_effect(store, rais
     result = await answer(store, agent_of(model, toolsets=[Impatient(toolset)]))
     assert ("effect is unknown" in model.told()[0][1], outbox) == (True, ["mail"])
     assert [approval.reason for approval in result.approvals] == ["repeat"]
+
+
+@pytest.mark.parametrize("by, finishes", [("toolset", True), ("hook", True), ("hook", False)])
+async def test_the_model_is_told_what_became_of_a_call_that_ran_out_of_time(store, by, finishes):
+    scope = anyio.CancelScope()
+
+    async def send() -> str:
+        # One that finishes stands for a plain function, whose thread anyio waits for.
+        scope.cancel()
+        return "sent" if finishes else await asyncio.Future()
+
+    async def limited(work):
+        with scope:
+            return await work
+        raise ai.ModelRetry("Too slow. Try again.")
+
+    class Impatient(WrapperToolset):
+        async def call_tool(self, *args):
+            return await limited(self.wrapped.call_tool(*args))
+
+    model, hooks = Script(call("send")), Hooks(tool_execute=lambda ctx, *, args, handler, **_: limited(handler(args)))
+    toolset = FunctionToolset([send], id="mail")
+    options = {"toolsets": [toolset], "capabilities": [hooks]} if by == "hook" else {"toolsets": [Impatient(toolset)]}
+    await answer(store, agent_of(model, **options))
+    assert ("sent" if finishes else "effect is unknown") in model.told()[0][1]
 
 
 DYING_SERVER = """
@@ -656,3 +684,50 @@ async def test_an_input_is_answered_after_a_run_that_ended_on_a_paused_reply(sto
     agent = agent_of(FunctionModel(respond))
     assert (await answer(store, agent)).reason == "model_error"
     assert (await answer(store, agent)).text == "done"
+
+
+@pytest.mark.parametrize("then", ["denied", "denied by the handler", "aborted", "fails"])
+async def test_a_rerun_that_asks_for_approval_does_not_hide_the_attempt_that_was_cut_off(store, then):
+    entered = asyncio.Event()
+
+    async def send(ctx: ai.RunContext) -> str:
+        if not entered.is_set():
+            entered.set()
+            await asyncio.Future()
+        raise ai.ModelRetry("The server is down.") if ctx.tool_call_approved else ai.ApprovalRequired
+
+    def handler(ctx, requests):
+        return ai.DeferredToolResults(approvals={"send": False}) if "handler" in then else None
+
+    model = Script(call("send"), call("send"))
+    agent = agent_of(model, send, replay={"send": "idempotent"}, capabilities=[HandleDeferredToolCalls(handler)])
+    result = await cut_off(store, agent, entered)
+    async with Harness.open(store, durable_agent(agent)) as harness:
+        for approval in () if "handler" in then else result.approvals:
+            await {"denied": harness.deny, "aborted": harness.abort, "fails": harness.approve}[then](approval.task_id)
+        result = await (await harness.submission(result.run_id)).wait()
+    assert "effect is unknown" in model.told()[0][1]
+    assert [approval.reason for approval in result.approvals] == ["repeat"]
+    await check_store(store)
+
+
+@pytest.mark.parametrize("remember", [None, "conversation"])
+async def test_a_rerun_that_asks_for_approval_keeps_the_arguments_that_a_person_gave(store, remember):
+    paid, entered = [], asyncio.Event()
+
+    async def pay(ctx: ai.RunContext, amount: int) -> None:
+        if not ctx.tool_call_approved:
+            raise ai.ApprovalRequired
+        paid.append(amount)
+        if not entered.is_set():
+            entered.set()
+            await asyncio.Future()
+
+    agent = agent_of(Script(call("pay", amount=900)), pay, replay={"pay": "idempotent"})
+    waiting = await answer(store, agent)
+    async with Harness.open(store, durable_agent(agent), grace=0) as harness:
+        await harness.approve(waiting.approvals[0].task_id, arguments={"amount": 90}, remember=remember)
+        await entered.wait()
+    async with Harness.open(store, durable_agent(agent)) as harness:
+        result = await (await harness.submission(waiting.run_id)).wait()
+    assert (paid, result.tool_calls[0].result.count("amount is 90")) == ([90, 90], 1)

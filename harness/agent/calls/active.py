@@ -131,9 +131,9 @@ class ActiveCall:
             key = state.key or secrets.token_hex(16)
             # Synced first: after a power cut, a lost intent would let the effect happen twice.
             commit.require_sync()
-        self.untouched = not state.has_started
+        self.untouched = not state.may_have_run
         # An unsafe tool is entered again only if it is known to have had no effect.
-        self.in_doubt = state.has_started and tool.replay != "unsafe"
+        self.in_doubt = state.may_have_run and tool.replay != "unsafe"
         is_retry = state.retry_at is not None and state.phase != "held"
         self.state = replace(
             state,

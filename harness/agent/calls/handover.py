@@ -105,7 +105,7 @@ def _result_of(outcome: Outcome, input: CallInput, state: CallState, tool: AnyTo
     code = {"failed": "restart_limit", "faulted": "faulted"}.get(outcome.status, "aborted")
     message = f"Tool {state.name} gave no result. {outcome.error or ''}"
     # Whatever a held call's record says, another copy of the store may have run it since.
-    if not held and (not state.has_started or state.replay == "safe"):
+    if not held and (not state.may_have_run or state.replay == "safe"):
         return failure(code, message)
     return replace(failure(code, f"{message} {UNKNOWN_EFFECT}"), effects=unknown_effect(input, state, tool))
 

@@ -53,6 +53,7 @@ from perdure.storage.records import NULL, Outcome, OutcomeStatus, StopReason, Ta
 log = logging.getLogger("perdure")
 
 _STATUS_OF_CODE: dict[str, OutcomeStatus] = {"aborted": "aborted", "dropped": "aborted", "faulted": "faulted"}
+_EARLIER_ATTEMPT = Diagnostic("error", "interrupted", f"An earlier attempt gave no result. {UNKNOWN_EFFECT}")
 
 
 class _Answer(NamedTuple):
@@ -249,8 +250,10 @@ class ToolKind(Kind):
         except ToolRaised as raised:
             cause = raised.__cause__ or raised
             if isinstance(cause, ScreenAgain):
+                # A person's edit stays, since the gates may now let the call through without their decision.
+                as_made = {} if call.state.edits else {"arguments": call.state.as_made, "made": NULL}
                 with job.commit() as commit:
-                    call.save(job, commit, phase="admitted", arguments=call.state.as_made, made=NULL)
+                    call.save(job, commit, phase="admitted", **as_made)
                 return None
             log.info("Tool %s raised.", tool.name, exc_info=cause)
             if plan_retry(job, call, tool, cause):
@@ -279,8 +282,7 @@ class ToolKind(Kind):
             return replace(result, effects=unknown_effect(call.input, call.state, call.tool))
         # An error speaks for its own attempt, and not for one that was cut off.
         if code not in (None, "faulted") and call.in_doubt and (call.state.reruns or call.state.timed_out):
-            note = Diagnostic("error", "interrupted", f"An earlier attempt gave no result. {UNKNOWN_EFFECT}")
-            return self._finished(call, result.noting(note))
+            return self._finished(call, result.noting(_EARLIER_ATTEMPT))
         effect = Effect(call.input.call_id, call.state.name, "finished" if code in (None, "faulted") else "failed")
         return replace(result, effects=(effect,))
 
@@ -301,6 +303,9 @@ class ToolKind(Kind):
                 await call.progress.store()
             call.progress.close()
         code = result.error_code or ""
+        if call.state.may_have_run and not call.state.has_started:
+            effects = unknown_effect(call.input, call.state, call.tool)
+            result = replace(result.noting(_EARLIER_ATTEMPT), effects=effects)
         succeeded = not result.is_error or code == "faulted"
         result = await shaping.after_hooks(job, call, result)
         if succeeded == result.is_error:

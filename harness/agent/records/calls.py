@@ -126,6 +126,11 @@ class CallState(Struct, frozen=True, omit_defaults=True, gc=False):
         return self.phase in ("started", "held")
 
     @property
+    def may_have_run(self) -> bool:
+        """It has started, or its rerun has gone back to the gates, as that of a `Driver`'s tool may."""
+        return self.has_started or (self.reruns > 0 and self.replay == "idempotent")
+
+    @property
     def as_made(self) -> Raw:
         return self.arguments if self.made == NULL else self.made
 

@@ -52,6 +52,8 @@ class Meeting:
     # The tool asks for approval.
     asks = False
     is_in_tool = False
+    # A tool that isn't safe has been entered in a unit, and has neither returned nor raised.
+    is_unanswered = False
     # What the run told the model of a call that it won't make, and whether that is an error.
     verdict: tuple[str, bool] | None = None
     # As the call has passed its gates.
@@ -62,10 +64,6 @@ class Meeting:
         self.entered = _Latch()
         self.cancel_scope = anyio.CancelScope()
         self.outcome: asyncio.Future[ToolOutput | Exception] = asyncio.get_running_loop().create_future()
-
-    @property
-    def was_cut_off(self) -> bool:
-        return self.outcome.done() and self.outcome.result() is CUT_OFF
 
     def report(self, outcome: ToolOutput | Exception) -> None:
         """Only the first report counts."""

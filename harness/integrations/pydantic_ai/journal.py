@@ -112,7 +112,7 @@ class Journal:
         self._results: dict[str, ToolMessage] = {}
         self._asking: set[str] = set()
         self._raised: set[str] = set()
-        # Those of a stored turn for which this pass has yet to take the result.
+        # Those whose result this pass has yet to take: they are of a stored turn, or it has left them early.
         self._untaken: set[str] = set()
         self._is_inherited = False
 
@@ -135,9 +135,10 @@ class Journal:
     # Requests
 
     async def restore_results(self, ctx: RunContext[Any]) -> None:
-        """Put what a call came to in the place of this pass's refusal of it, if an earlier pass has had its effect.
+        """Put what a call came to in the place of this pass's refusal of it, if it has had its effect.
 
-        A hook or a `prepare` may answer otherwise after a restart, often for that very effect.
+        A hook or a `prepare` may answer otherwise after a restart, often for that very effect. And a timeout around a
+        call may strike once its tool has started, or while its result is being stored.
         """
         if not self._untaken or ctx.run_id != self.run_id or self.is_within_call:
             return
@@ -324,8 +325,9 @@ class Journal:
         return results.record_in(await self._result(call_id), hooked=bool(self.run.scope.hooks("after_tool")))
 
     async def _payload(self, call_id: str) -> Payload:
-        self._untaken.discard(call_id)
+        self._untaken.add(call_id)
         record = await self._record(call_id)
+        self._untaken.discard(call_id)
         if "raised" in record:
             raise results.revived(record["raised"])
         return cast(Payload, record["payload"])
@@ -366,6 +368,9 @@ class Journal:
             # pydantic-ai counts a call as it leaves the tool, which this pass doesn't enter.
             ctx.usage.tool_calls += not self._results[call_id].is_error
             return results.value_of(await self._payload(call_id))
+        except asyncio.CancelledError:
+            self._untaken.add(call_id)
+            raise
         finally:
             _within.reset(token)
             if self._job.interrupted:
@@ -411,10 +416,11 @@ class Journal:
             except Exception as error:
                 if isinstance(error, ApprovalRequired) and call_id in self._raised:
                     self._check_may_ask(self._calls[call_id].name)
-                if not meeting.was_cut_off:
+                if not meeting.is_unanswered:
                     raise
-            if meeting.was_cut_off:
+            if meeting.is_unanswered:
                 # Whatever a toolset makes of having cancelled its tool, the model must hear that the effect is unknown.
+                meeting.report(calls.CUT_OFF)
                 return results.value_of(await self._payload(call_id))
             if meeting.outcome.done():
                 return value
@@ -428,6 +434,7 @@ class Journal:
             return value if payload == given else results.value_of(payload)
         except ApprovalRequired:
             if not meeting.outcome.done():
+                self._untaken.add(call_id)
                 calls.ask_again(self._core, self._tasks[call_id])
             raise
         except Exception as error:
@@ -468,13 +475,11 @@ class Journal:
     async def tool_unit(self, call_id: str, body: Callable[[], Awaitable[Any]]) -> Payload:
         """Run the tool itself, if its call has let the run in, and give the payload as it is stored."""
         if (meeting := self._open_meeting(call_id)) is not None:
+            meeting.is_unanswered = self._replay_of(self._calls[call_id].name) != "safe"
             try:
                 payload: Payload = await body()
-            except asyncio.CancelledError:
-                if self._replay_of(self._calls[call_id].name) != "safe":
-                    meeting.report(calls.CUT_OFF)
-                raise
             except Exception as error:
+                meeting.is_unanswered = False
                 if isinstance(error, NoEffect) or (self._core.closing and comes_of_close(error)):
                     meeting.report(error)
                 elif unknown := self._unknown_effect(call_id, error):
@@ -484,6 +489,7 @@ class Journal:
                     self.note_error(call_id)
                     raise
             else:
+                meeting.is_unanswered = False
                 shown: list[Part]
                 try:
                     shown, is_error = shown_result(results.value_of(payload)), False
