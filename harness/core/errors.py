@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from subprocess import CalledProcessError
 
 from perdure.storage.errors import PerdureError
 
@@ -48,16 +49,24 @@ class InTransaction(PerdureError, RuntimeError):
 
 def comes_of_close(error: BaseException) -> bool:
     """Whether an error is `HarnessClosed`, was raised because of one, or is a group that holds one."""
+    return any(isinstance(each, HarnessClosed) for each in _behind(error))
+
+
+def comes_of_stop_signal(error: BaseException) -> bool:
+    """Whether an error comes of a program that SIGHUP, SIGINT or SIGTERM ended, at once or through its handler."""
+    statuses = (-1, -2, -15, 129, 130, 143)
+    return any(isinstance(each, CalledProcessError) and each.returncode in statuses for each in _behind(error))
+
+
+def _behind(error: BaseException) -> Iterator[BaseException]:
     pending: list[BaseException | None] = [error]
     seen = set()
     while pending:
-        if isinstance(each := pending.pop(), HarnessClosed):
-            return True
-        if each is not None and id(each) not in seen:
+        if (each := pending.pop()) is not None and id(each) not in seen:
+            yield each
             seen.add(id(each))
             pending += [each.__cause__, each.__context__]
             pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-    return False
 
 
 @contextmanager

@@ -193,6 +193,31 @@ async def test_unsafe_tool_that_raises_during_a_close_is_interrupted_and_not_fai
     assert [effect.state for effect in result.effects] == effects
 
 
+@pytest.mark.parametrize(
+    ("returncode", "seconds", "ending"),
+    [(-2, 1, "completed"), (143, 1, "completed"), (-15, 5, "failed"), (1, 0, "failed")],
+)
+async def test_task_whose_program_is_stopped_just_before_the_close_goes_on(store, clock, returncode, seconds, ending):
+    errors = [CalledProcessError(returncode, "ffmpeg")]
+
+    async def convert():
+        if errors:
+            raise RuntimeError("No video.") from errors.pop()
+
+    @task("video")
+    async def video(ctx: Context, _: None) -> None:
+        await ctx.memo("file", convert)
+
+    async with opened(store, video, clock=clock) as harness:
+        handle = await harness.spawn(video, None)
+        await clock.settle()
+        clock.advance(seconds)
+        await clock.settle()
+    async with opened(store, video, clock=clock) as harness:
+        await harness.idle()
+        assert await status(harness, handle.id) == ending
+
+
 async def test_store_stays_locked_while_an_unsafe_tools_thread_lives(path):
     loop, threads, go = asyncio.get_running_loop(), asyncio.Queue(), threading.Event()
 
