@@ -356,3 +356,29 @@ async def test_document_that_cannot_be_migrated_stalls_its_reader_from_inside_a_
     async with Harness.open(store, reading(old)[1]) as harness:
         await harness.idle()
         assert (await harness.task(work.id)).outcome.status == "completed"
+
+
+@pytest.mark.parametrize(("fields", "ending"), [({}, "completed"), ({"seats": 2}, "failed")])
+async def test_rerun_gets_its_call_back_though_an_arguments_type_has_gained_a_default(store, fields, ending):
+    booked = []
+
+    def booking(type, **fields):
+        @tool
+        async def book(party: type) -> None:
+            booked.append(party.name)
+
+        @task("trip")
+        async def trip(ctx: Context, _: None) -> None:
+            await ctx.call(book.bind(type("ada", **fields)))
+            await ctx.wait_signal("go")
+
+        return trip, App(tasks=[trip], tools=[book])
+
+    trip, app = booking(Guest)
+    async with Harness.open(store, app) as harness:
+        id = (await harness.spawn(trip, None)).id
+        await harness.idle()
+    async with Harness.open(store, booking(Party, **fields)[1]) as harness:
+        await harness.signal(id, "go")
+        await harness.idle()
+        assert ((await harness.task(id)).outcome.status, booked) == (ending, ["ada"])

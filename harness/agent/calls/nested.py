@@ -22,8 +22,8 @@ from perdure.agent.services.catalog import Scope
 from perdure.agent.values.outcomes import RunResult
 from perdure.agent.values.results import Part, ToolResult, failure
 from perdure.agent.values.settings import Above, settings_of
-from perdure.core import offspring
-from perdure.core.errors import CannotMigrate, LimitExceeded, NotFound
+from perdure.core import offspring, values
+from perdure.core.errors import CannotMigrate, InvalidValue, LimitExceeded, NotFound
 from perdure.core.job import Job
 from perdure.core.steps import KeyUse, Steps, check_same
 from perdure.storage.errors import PerdureError
@@ -102,11 +102,19 @@ class Asked(Struct, frozen=True):
         return handle
 
     def _is_upgrade_of(self, step: CallStep) -> bool:
-        """Whether a stored call is this one, in the shape of an earlier version of its tool."""
-        tool = self.tool or self.scope.find_tool(step.name, nested=True)
-        for version in tool.migrations if tool else ():
-            with suppress(CannotMigrate):
-                if tool and plain(tool._migrated(step.arguments, version, self.scope.core.limits)) == plain(self.given):
+        """Whether a stored call is this one, in the shape of an earlier version of its tool or of its types."""
+        if (tool := self.tool or self.scope.find_tool(step.name, nested=True)) is None:
+            return False
+        limits = self.scope.core.limits
+        for version in (*tool.migrations, tool.version):
+            with suppress(CannotMigrate, InvalidValue, LimitExceeded):
+                arguments = tool._migrated(step.arguments, version, limits)
+                if version != tool.version and plain(arguments) == plain(self.given):
+                    return True
+                # An object is written with all its fields, also those that its type has gained since.
+                decoded, stored = tool.signature.decode(arguments), plain(arguments)
+                respelled = {name: decoded.get(name, value) for name, value in stored.items()}
+                if Raw(values.encode(respelled, limits, canonical=True)) == self.input.call.arguments:
                     return True
         return False
 
