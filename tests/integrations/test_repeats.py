@@ -3,12 +3,14 @@
 import asyncio
 import sys
 from dataclasses import replace
+from subprocess import CalledProcessError, TimeoutExpired
 
 import anyio
 import pydantic_ai as ai
 import pytest
 from fastmcp.client.transports import StdioTransport
 from integrations.kit import Script, agent_of, answer, call, cut_off, mailer
+from langchain_core.tools import StructuredTool, ToolException
 from pydantic import TypeAdapter
 from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks, ModelFallback
 from pydantic_ai.exceptions import SkipToolExecution
@@ -17,6 +19,7 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, WrapperToolset
 
 from perdure import Agent, Context, Harness, HarnessClosed, tool
+from perdure.integrations import as_tool
 from perdure.integrations.pydantic_ai import PerdureDurability, durable_agent
 from perdure.testing import Scenario, ScriptedModel, check_store, explore_crashes, reply
 from perdure.testing import call as our_call
@@ -731,3 +734,64 @@ async def test_a_rerun_that_asks_for_approval_keeps_the_arguments_that_a_person_
     async with Harness.open(store, durable_agent(agent)) as harness:
         result = await (await harness.submission(waiting.run_id)).wait()
     assert (paid, result.tool_calls[0].result.count("amount is 90")) == ([90, 90], 1)
+
+
+def deploying(deploy, kind):
+    """An application whose model calls a tool twice, and is given the tool's errors to read."""
+    if kind in ("unit", "no unit"):
+        functions = FunctionToolset([deploy], id="own")
+        toolset = functions if kind == "unit" else unwrapped(functions)
+        hooks = Hooks(tool_execute_error=lambda ctx, **_: "Try again.")
+        return durable_agent(agent_of(Script(call("deploy"), call("deploy")), toolsets=[toolset], capabilities=[hooks]))
+    foreign = ai.Tool(deploy)
+    if kind == "LangChain":
+        foreign = StructuredTool.from_function(coroutine=deploy, description="Deploy.", handle_tool_error=True)
+    model = ScriptedModel([reply(our_call("deploy")), reply(our_call("deploy")), "done"])
+    return Agent(model, tools=[as_tool(foreign)])
+
+
+@pytest.mark.parametrize("kind", ["unit", "no unit", "as_tool"])
+@pytest.mark.parametrize(
+    "error, reasons",
+    [
+        (TimeoutExpired("deploy", 60), ["repeat"]),
+        (CalledProcessError(-2, "deploy"), ["repeat"]),
+        (ExceptionGroup("both", [CalledProcessError(-2, "east"), CalledProcessError(-2, "west")]), ["repeat"]),
+        (CalledProcessError(1, "deploy"), []),
+    ],
+)
+async def test_a_foreign_tool_whose_program_is_cut_off_has_an_unknown_effect(store, kind, error, reasons):
+    async def deploy():
+        raise error
+
+    async with Harness.open(store, deploying(deploy, kind)) as harness:
+        result = await (await (await harness.conversation("main")).submit("go")).wait()
+    assert (result.error, [approval.reason for approval in result.approvals]) == (None, reasons)
+    await check_store(store)
+
+
+@pytest.mark.parametrize(
+    "kind, error",
+    [
+        *((kind, error) for kind in ("unit", "no unit", "as_tool") for error in (OSError, ai.ModelRetry)),
+        ("LangChain", ToolException),
+    ],
+)
+async def test_an_error_that_an_unsafe_tool_gives_during_a_close_leaves_its_effect_unknown(store, kind, error):
+    entered = asyncio.Event()
+
+    async def deploy():
+        if not entered.is_set():
+            entered.set()
+            while harness._core.scheduler.running:
+                await asyncio.sleep(0)
+            raise error("The program failed.")
+
+    async with Harness.open(store, deploying(deploy, kind), grace=60) as harness:
+        submission = await (await harness.conversation("main")).submit("go")
+        await entered.wait()
+    async with Harness.open(store, deploying(deploy, kind)) as harness:
+        result = await (await harness.submission(submission.id)).wait()
+    assert [approval.reason for approval in result.approvals] == ["repeat"]
+    assert "effect is unknown" in result.tool_calls[0].error
+    await check_store(store)

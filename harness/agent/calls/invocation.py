@@ -40,8 +40,10 @@ def lost_sight(notes: Iterable[Diagnostic]) -> bool:
     return any(note.code in ("interrupted", "timeout") for note in notes)
 
 
-def _tells_of_a_kill(error: BaseException) -> bool:
+def tells_of_a_kill(error: BaseException) -> bool:
     """Whether it says that a program was cut off. One that catches SIGINT or SIGTERM exits with 128 more."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(tells_of_a_kill, error.exceptions))
     if isinstance(error, CalledProcessError):
         return error.returncode < 0 or error.returncode in (130, 143)
     return isinstance(error, TimeoutExpired)
@@ -127,7 +129,7 @@ async def attempt(
                 # It speaks for one task of the group, and the others may have had their effects.
                 error = RuntimeError(f"one of its asyncio tasks failed: {error}")
         # A host such as uvicorn closes the harness only some time after the signal.
-        if function is tool.function and call.state.replay != "safe" and _tells_of_a_kill(error):
+        if function is tool.function and call.state.replay != "safe" and tells_of_a_kill(error):
             call.streaming().note(Diagnostic("warning", "interrupted", f"Its program was cut off. {UNKNOWN_EFFECT}"))
         raise ToolRaised from error
     finally:

@@ -54,6 +54,7 @@ log = logging.getLogger("perdure")
 
 _STATUS_OF_CODE: dict[str, OutcomeStatus] = {"aborted": "aborted", "dropped": "aborted", "faulted": "faulted"}
 _EARLIER_ATTEMPT = Diagnostic("error", "interrupted", f"An earlier attempt gave no result. {UNKNOWN_EFFECT}")
+_FAILED_IN_CLOSE = Diagnostic("warning", "interrupted", f"It failed while its host was stopping. {UNKNOWN_EFFECT}")
 
 
 class _Answer(NamedTuple):
@@ -246,7 +247,11 @@ class ToolKind(Kind):
         if call.began is None:
             call.began = job.core.clock.now()
         try:
-            result = self._finished(call, shaping.from_returned(call, await invoke(job, call, tool)))
+            result = shaping.from_returned(call, await invoke(job, call, tool))
+            # As for an exception, which other frameworks make a result: the close's signal may have caused it.
+            if job.core.closing and job.has_effect and result.error_code == "tool_error":
+                result = result.noting(_FAILED_IN_CLOSE)
+            result = self._finished(call, result)
         except ToolRaised as raised:
             cause = raised.__cause__ or raised
             if isinstance(cause, ScreenAgain):

@@ -52,7 +52,7 @@ class Meeting:
     # The tool asks for approval.
     asks = False
     is_in_tool = False
-    # A tool that isn't safe has been entered in a unit, and has neither returned nor raised.
+    # A tool that isn't safe has been entered in a unit and has neither returned nor raised, or has lost its answer.
     is_unanswered = False
     # What the run told the model of a call that it won't make, and whether that is an error.
     verdict: tuple[str, bool] | None = None

@@ -186,7 +186,7 @@ class PerdureDurability(durable_exec.BaseDurabilityCapability[AgentDepsT]):
     ) -> Any:
         """Note that a tool has failed, before another capability makes a result of that."""
         if self.in_durable_context and _journal().has_call(ctx, call.tool_call_id):
-            _journal().note_error(call.tool_call_id)
+            _journal().note_error(call.tool_call_id, error)
         raise error
 
     async def handle_deferred_tool_calls(

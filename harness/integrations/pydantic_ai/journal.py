@@ -307,9 +307,13 @@ class Journal:
     def ask_approval(self, call_id: str) -> None:
         self._asking.add(call_id)
 
-    def note_error(self, call_id: str) -> None:
+    def note_error(self, call_id: str, error: Exception) -> None:
         """Keep the call's result an error, whatever is made of it: that alone leaves an earlier attempt unknown."""
         self._raised.add(call_id)
+        if (meeting := self._open_meeting(call_id)) and (unknown := self._unknown_effect(call_id, error)):
+            # A tool that runs in no unit has no other way to say so before a hook answers for it.
+            meeting.is_unanswered = True
+            meeting.report(unknown)
 
     async def _result(self, call_id: str) -> ToolMessage:
         if call_id not in self._results:
@@ -412,7 +416,7 @@ class Journal:
                 task = self._core.tree.tasks.get(self._tasks[call_id])
                 if task and (state := state_of(task)).reruns and state.replay != "safe":
                     # The hook knows nothing of the attempt that was cut off.
-                    self.note_error(call_id)
+                    self._raised.add(call_id)
             except Exception as error:
                 if isinstance(error, ApprovalRequired) and call_id in self._raised:
                     self._check_may_ask(self._calls[call_id].name)
@@ -486,7 +490,7 @@ class Journal:
                     meeting.report(unknown)
                 else:
                     # An exception can't be stored whole, so what the toolsets and hooks make of it is stored instead.
-                    self.note_error(call_id)
+                    self._raised.add(call_id)
                     raise
             else:
                 meeting.is_unanswered = False

@@ -20,6 +20,7 @@ from pydantic_ai.durable_exec._toolset import unwrap_tool_call_result
 from pydantic_ai.exceptions import ModelAPIError, ModelRetry, ToolFailed, ToolFailedError, ToolRetryError
 from pydantic_core import PydanticSerializationError
 
+from perdure.agent.calls.invocation import tells_of_a_kill
 from perdure.agent.values.messages import Diagnostic, Part, Text, ToolMessage, text_of
 from perdure.agent.values.results import UNKNOWN_EFFECT, ToolOutput
 from perdure.core.errors import describe
@@ -74,13 +75,14 @@ def output_of_error(error: Exception, limits: Limits) -> ToolOutput:
 
 
 def lost_sight(refusal: Exception) -> ToolOutput | None:
-    """The result of a call whose effect is unknown, if this error stands for an answer that is lost or unreadable."""
+    """The result of a call whose effect is unknown, if this error tells of a killed program or a lost answer."""
     # With `tool_error_behavior="error"` the MCP SDKs' own exceptions come. They go by name, as the SDKs are optional.
     is_from_mcp = {"mcperror", "toolerror"} & {cls.__name__.lower() for cls in type(refusal).__mro__}
     if is_from_mcp or isinstance(refusal, (*_RETRIED, ToolFailed)):
         is_lost = bool(_LOST_SIGHT.match(why := str(refusal)))
     else:
-        is_lost, why = isinstance(refusal, PydanticSerializationError) or _broke_mcp_call(refusal), describe(refusal)
+        is_unreadable = isinstance(refusal, PydanticSerializationError) or _broke_mcp_call(refusal)
+        is_lost, why = is_unreadable or tells_of_a_kill(refusal), describe(refusal)
     if is_lost:
         note = Diagnostic("error", "interrupted", clean(f"{why.rstrip('.')}. {UNKNOWN_EFFECT}"))
         return ToolOutput(is_error=True, diagnostics=[note])
