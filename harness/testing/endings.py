@@ -181,9 +181,16 @@ def _roots(ledger: Ledger) -> list[Task]:
 def _was_told(ledger: Ledger, clean: Ledger, kind: str | None = None) -> bool:
     """Whether some work failed, or some of that kind, as it didn't with no crash."""
 
+    def how(task: Task) -> Hashable:
+        if task.kind != TOOL_KIND:
+            return task.kind
+        # A tool can give the code `interrupted` itself, but a call that a crash cut off has no duration.
+        receipt = receipt_of(task)
+        return receipt.name, receipt.code, receipt.duration_ms is None
+
     def failures(tasks: list[Task]) -> Counter[Hashable]:
         return Counter(
-            (receipt_of(task).name, receipt_of(task).code) if task.kind == TOOL_KIND else task.kind
+            how(task)
             for task in tasks
             if task.outcome and task.outcome.status != "completed" and kind in (None, task.kind)
         )

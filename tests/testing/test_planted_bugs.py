@@ -15,7 +15,20 @@ import uuid
 
 import pytest
 
-from perdure import Agent, App, Context, Happened, after_tool, before_tool, on_run_end, on_run_start, task, tool
+from perdure import (
+    Agent,
+    App,
+    Context,
+    Diagnostic,
+    Happened,
+    ToolOutput,
+    after_tool,
+    before_tool,
+    on_run_end,
+    on_run_start,
+    task,
+    tool,
+)
 from perdure.models import ModelError
 from perdure.testing import Advance, ReplayViolation, Scenario, ScriptedModel, call, explore_crashes, reply
 from support import calling
@@ -532,6 +545,18 @@ def person_approves_a_repeat():
     outbox = []
     model = ScriptedModel(lambda r: reply(call("send")) if not r.turn or r.messages[-1].is_error else "done")
     return Scenario(Agent(model, tools=[unsafe(outbox.append)]), effects=lambda: outbox, approve=lambda _: True)
+
+
+@sound
+def tool_always_loses_its_answer():
+    outbox = []
+
+    @tool
+    def send() -> ToolOutput:
+        outbox.append("mail")
+        return ToolOutput(is_error=True, diagnostics=[Diagnostic("error", "interrupted", "The line went dead.")])
+
+    return using(send, outbox)
 
 
 @sound
