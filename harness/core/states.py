@@ -69,9 +69,12 @@ def progressed(task: Task) -> Task:
 
 
 def mark(roots: Iterable[Task], tree: Tree) -> list[Task]:
-    """Abort some tasks and the foreground work below them, but for clean-up. An outcome that is fixed stays."""
+    """Abort some tasks and the foreground work below them, but for clean-up. An outcome that is fixed stays.
+
+    The crashes that cut their own code off don't count against their clean-up.
+    """
     below = (task for root in roots for task in tree.subtree(root, with_cleanup=False))
-    return [replace(task, marked="aborted") for task in below if not task.marked and task.outcome is None]
+    return [replace(task, marked="aborted", restarts=0) for task in below if not task.marked and task.outcome is None]
 
 
 def is_suspect(task: Task, restart_limit: int) -> bool:
@@ -152,7 +155,7 @@ def recover(tree: Tree, replays: Callable[[Task], bool], restart_limit: int) -> 
         elif task.wait is not None and task.wait.eager and task.reruns < restart_limit:
             changed[task.id] = replace(requeue(task), reruns=task.reruns + 1)
     for task in mark(unwanted, tree):
-        changed[task.id] = replace(changed.get(task.id, task), marked="aborted")
+        changed[task.id] = replace(changed.get(task.id, task), marked="aborted", restarts=0)
     return list(changed.values())
 
 

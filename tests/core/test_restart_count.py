@@ -58,7 +58,7 @@ def test_recovery_counts_one_crash_against_work_that_was_going_on(found, replays
 def test_recovery_aborts_the_work_below_a_task_only_if_that_cannot_run_again(replays):
     tree = Tree([record("t1"), record("t2", owner="t1")])
     _, child = states.recover(tree, lambda _: replays, 5)
-    assert (child.restarts, child.marked) == (1, None if replays else "aborted")
+    assert (child.restarts, child.marked) == ((1, None) if replays else (0, "aborted"))
 
 
 def test_abort_leaves_cleanup_an_earlier_mark_and_a_fixed_outcome_alone():
@@ -133,3 +133,25 @@ async def test_crashes_while_on_abort_only_waits_are_not_counted(store, clock, w
         clock.advance(60)
         await harness.idle()
         assert (await status(harness, id), cleaned) == (ending, [True] * (ending == "aborted"))
+
+
+async def test_crashes_before_an_abort_are_not_counted_against_on_abort(store, clock):
+    cleaned = []
+
+    async def clean_up(ctx, _):
+        cleaned.append(True)
+
+    @task("order", on_abort=clean_up)
+    async def order(ctx: Context, _: None) -> None:
+        await forever()
+
+    for _ in range(5):
+        async with opened(store, order, clock=clock) as harness:
+            id = (await harness.spawn(order, None, key="k")).id
+            await clock.settle()
+            await crash(harness)
+    async with opened(store, order, clock=clock, resume=False) as harness:
+        await harness.abort(id)
+        await harness.resume()
+        await harness.idle()
+        assert (await status(harness, id), cleaned) == ("aborted", [True])
