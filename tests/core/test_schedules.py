@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from core.rig import Tap, crash, echo, opened, status
 
-from perdure import Agent, App, Context, Document, InvalidValue, KeyConflict, Limits, StoreError, task, tool
+from perdure import Agent, App, Context, Document, InvalidValue, KeyConflict, Limits, StoreError, StoreFull, task, tool
 from perdure.agent.inputs import schedules, ticks
 from perdure.agent.records.schedules import Plan, Ticks
 from perdure.models import ModelError
@@ -230,6 +230,36 @@ def starting(definition):
         await ctx.spawn(definition, None, background=True)
 
     return calling(call("start"), tools=[start])
+
+
+@pytest.mark.parametrize("in_on_abort", [False, True])
+async def test_unschedule_outlasts_a_busy_store(store, clock, in_on_abort):
+    ended = []
+
+    async def end(ctx, _):
+        (schedule,) = ctx.schedules()
+        await ctx.memo("all before this is stored", lambda: True)
+        tap.error = StoreFull("full")
+        await ctx.unschedule(schedule.id)
+        ended.append(schedule.id)
+
+    @task("nag", on_abort=end)
+    async def nag(ctx: Context, _: None) -> None:
+        await ctx.schedule(HOURLY, "nag")
+        await ctx.wait_signal("done")
+        await end(ctx, None)
+
+    async with opened(store, nag, agent=starting(nag), clock=clock) as harness:
+        await (await harness.conversation("main")).submit("go")
+        await clock.settle()
+        tap, (found,) = Tap(harness), await harness.tasks(kind="nag")
+        await (harness.abort(found.id) if in_on_abort else harness.signal(found.id, "done"))
+        for _ in range(20):
+            await clock.settle()
+            clock.advance(1)
+        tap.error = None
+        await pass_hours(clock, 1)
+        assert [await status(harness, id) for id in ended] == ["aborted"]
 
 
 @pytest.mark.parametrize("saves", [False, True])

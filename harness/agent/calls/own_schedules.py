@@ -47,9 +47,11 @@ class OwnSchedules:
     async def end(self, id: str) -> None:
         if self._may_be_behind(id):
             self._ending.append(id)
-            self._job.put_off(self._mark_ending)
+            self._job.put_off(lambda commit: self._mark(commit, self._ending))
         else:
-            await self._job.core.abort(id)
+            with self._job.commit() as commit:
+                self._mark(commit, [id])
+            await self._job.stored()
 
     def _resumes_from(self) -> bytes:
         """A digest of the checkpoint from which a rerun would start now."""
@@ -62,8 +64,8 @@ class OwnSchedules:
         made = {name.removeprefix(_SCHEDULED) for name in self._job.steps if name.startswith(_SCHEDULED)}
         return any(task_number(own) <= task_number(id) for own in made - self._reached)
 
-    def _mark_ending(self, commit: Commit) -> None:
+    def _mark(self, commit: Commit, ids: list[str]) -> None:
         tree = self._job.core.tree
-        if live := [tree.tasks[id] for id in dict.fromkeys(self._ending) if id in tree.tasks]:
+        if live := [tree.tasks[id] for id in dict.fromkeys(ids) if id in tree.tasks]:
             commit.put_all(states.mark(live, tree))
             commit.require_sync()
