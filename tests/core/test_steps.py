@@ -363,3 +363,26 @@ def test_task_that_is_defined_wrongly_says_how():
         task("perdure.run")
     with pytest.raises(InvalidValue):
         task("")
+
+
+async def test_wait_that_lost_a_race_and_was_cancelled_does_not_hold_up_forgetting(store, clock):
+    @task("watch", checkpoint=int)
+    async def watch(ctx: Context, _: None) -> int:
+        for lap in range(ctx.checkpoint or 0, 9):
+            stop = asyncio.ensure_future(ctx.wait_signal("stop"))
+            await asyncio.wait([stop, asyncio.ensure_future(ctx.sleep(60, key="pause"))], return_when="FIRST_COMPLETED")
+            if not stop.cancel():
+                return lap
+            await ctx.save(lap + 1, forget=True)
+        return -1
+
+    async with opened(store, watch, clock=clock) as harness:
+        handle = await harness.spawn(watch, None)
+        for _ in range(2):
+            await clock.settle()
+            clock.advance(60)
+        await clock.settle()
+        assert await harness.signal(handle.id, "stop") == "delivered"
+        await clock.settle()
+        clock.advance(60)
+        assert await handle.wait() == 2

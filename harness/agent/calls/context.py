@@ -314,7 +314,8 @@ class TaskContext(Context):
             # A rerun that opens its lap with this save again needs the lap's steps. An upgrade may spell it anew.
             moves = moves and not values.are_alike(checkpoint, encoded, job.task.checkpoint)
             moves = forget = moves and values.decode(encoded, self._checkpoint_type) != self.checkpoint
-        if forget and (job.waiters or job.core.tree.has_children(job.id)):
+        # A wait that was just cancelled, as after losing a race, has yet to take itself out.
+        if forget and (any(not waiter.future.done() for waiter in job.waiters) or job.core.tree.has_children(job.id)):
             raise PerdureError(
                 "save(forget=True) came while this task still has a call, a child or a wait in progress, which a "
                 "restart could then not find. Wait for them first, or start them in the background."
