@@ -399,3 +399,16 @@ async def test_an_approval_that_a_subagents_schedule_led_to_is_shown_at_the_top_
         await until_the_first_tick(harness, clock)
     async with opened(store, agent, clock=clock) as harness, (await harness.conversation("main")).events() as events:
         assert [approval.tool for approval in events.snapshot.approvals] == ["order"]
+
+
+@pytest.mark.parametrize("was_sent", [True, False])
+async def test_a_notice_is_delivered_though_its_tool_returns_what_cannot_be_stored(store, was_sent):
+    @tool
+    async def send(notice: Notice):
+        # A client library's own record of the message, or a sending that nobody has waited for.
+        return object() if was_sent else asyncio.Future()
+
+    async with opened(store, App(echo(), deliver=send)) as harness:
+        await ask(harness)
+        await harness.idle()
+    assert [each.status for each in (await connect(store).status()).conversations] == ["undelivered"][was_sent:]

@@ -1,11 +1,13 @@
 """From what a tool returned, or a hook changed, to a result that can be stored."""
 
+from collections.abc import Awaitable
 from typing import Any
 
 from msgspec import UNSET, Raw
 from msgspec.structs import replace
 
 from perdure.agent.calls.active import ActiveCall
+from perdure.agent.records.calls import NoticeInput
 from perdure.agent.values.messages import Diagnostic, Text, text_of
 from perdure.agent.values.results import (
     SUMMARY_CHARACTERS,
@@ -34,6 +36,9 @@ def from_returned(call: ActiveCall, returned: Any) -> StoredResult:
     try:
         return _shape(call, returned)
     except Exception as problem:
+        # Nobody reads a notice's value, and one that failed is offered to be sent again.
+        if isinstance(call.input, NoticeInput) and not isinstance(returned, ToolOutput | Awaitable):
+            return StoredResult()
         cause = problem if isinstance(problem, InvalidValue | LimitExceeded | NotFound) else describe(problem)
         what = "ran, but its result" if call.state.has_started else "was not run, and the answer that a person gave"
         return failure("faulted", f"Tool {call.state.name} {what} can't be stored. {cause}")
