@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from contextvars import Context, ContextVar
+from itertools import pairwise
 from types import CodeType, CoroutineType
 from typing import Any, NoReturn, TypeVar
 
@@ -32,8 +33,22 @@ def is_only_waiting(coroutine: object) -> bool:
     return type(coroutine) is CoroutineType and id(coroutine.cr_code) in _only_waiting
 
 
+def is_hosts_exit(error: BaseException) -> bool:
+    """Whether it is a signal handler's `sys.exit`, which comes up through whatever code the signal interrupted."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if isinstance(error, SystemExit) else []
+    # A handler is known by being given the frame that it interrupts, perhaps among its *args.
+    return any(
+        each is interrupted
+        for interrupted, frame in pairwise(frames)
+        for value in frame.f_locals.values()
+        for each in (value if type(value) is tuple else (value,))
+    )
+
+
 def as_error(escape: BaseException) -> Exception:
-    """An ordinary exception in the place of one that `except Exception` would let through."""
+    """An ordinary exception in the place of one that `except Exception` would let through. A host's exit is raised."""
+    if is_hosts_exit(escape):
+        raise escape
     what = f"called sys.exit({escape.code!r})" if isinstance(escape, SystemExit) else f"raised {type(escape).__name__}"
     return RuntimeError(f"the code {what}")
 

@@ -313,6 +313,9 @@ class Scheduler:
         except KeyboardInterrupt:
             raise
         except BaseException as error:
+            # Raised a second time, it would cut short the close that it has begun.
+            if offspring.is_hosts_exit(error) and not self._core.writer.stopping:
+                raise
             if job.interrupted:
                 return
             if isinstance(error, CannotMigrate):

@@ -112,10 +112,12 @@ class Writer:
                 else:
                     self._writing, self._filling = self._filling, None
                     await self._store(self._writing)
-        except asyncio.CancelledError:
-            self._fail(HarnessClosed("The harness is closed. Open the store again to go on."))
         except Exception as error:
             self._fail(error)
+        except (asyncio.CancelledError, SystemExit, KeyboardInterrupt) as ending:
+            self._fail(HarnessClosed("The harness is closed. Open the store again to go on."))
+            if not isinstance(ending, asyncio.CancelledError):
+                raise
 
     async def _store(self, group: Group) -> None:
         give_up_at = None

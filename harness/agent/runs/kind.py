@@ -24,6 +24,7 @@ from perdure.agent.services.catalog import Catalog
 from perdure.agent.services.transcripts import Transcripts
 from perdure.agent.values.results import StoredResult
 from perdure.agent.values.usage import merged, total
+from perdure.core import offspring
 from perdure.core.clock import thousandths
 from perdure.core.commit import Commit
 from perdure.core.errors import CannotMigrate, describe
@@ -96,7 +97,7 @@ class RunKind(Kind):
         except BaseException as error:
             if job.core.closing and job.core.failure is None:
                 await run.scope.notify(job, "run_suspend", run.info)
-            if job.interrupted or isinstance(error, CannotMigrate):
+            if job.interrupted or isinstance(error, CannotMigrate) or offspring.is_hosts_exit(error):
                 raise
             log.error("Run %s faulted: %s", job.id, error, exc_info=not isinstance(error, PerdureError))
             return run.end(reason="faulted", error=describe(error))
