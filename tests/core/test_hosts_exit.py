@@ -1,6 +1,7 @@
 """A host whose signal handler calls `sys.exit`, which Python raises inside whatever code is running."""
 
 import asyncio
+import gc
 import signal
 import sys
 
@@ -27,6 +28,8 @@ def after_restart(store, app, work):
 
     with pytest.raises(SystemExit, match="7"):
         asyncio.run(main())
+    # asyncio logs the task that the exit came out of when that is collected, which mustn't be in another test.
+    gc.collect()
     return asyncio.run(main())
 
 
