@@ -15,7 +15,21 @@ from calls.kit import Stop, begin, calls_of, codes, crash, finish, opened, run
 from msgspec import Struct
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from perdure import Agent, App, Context, Diagnostic, Retry, Rewrite, Tool, ToolOutput, Usage, before_tool, task, tool
+from perdure import (
+    Agent,
+    App,
+    Context,
+    Diagnostic,
+    Limits,
+    Retry,
+    Rewrite,
+    Tool,
+    ToolOutput,
+    Usage,
+    before_tool,
+    task,
+    tool,
+)
 from perdure.agent.calls import handover
 from perdure.testing import Scenario, ScriptedModel, call, explore_crashes, reply
 from support import ask, calling, tool_messages
@@ -39,8 +53,8 @@ def transfer(amount: float, to: Payee | None = None, tags: set[str] | None = Non
     return LOST
 
 
-async def waits_for(store, app):
-    async with opened(store, app) as harness:
+async def waits_for(store, app, **options):
+    async with opened(store, app, **options) as harness:
         return [approval.reason for approval in (await ask(harness)).approvals]
 
 
@@ -607,7 +621,8 @@ async def test_a_tool_whose_program_a_signal_kills_has_an_unknown_effect(store, 
     def deploy():
         raise CalledProcessError(statuses.pop() if statuses else 1, "deploy")
 
-    assert await waits_for(store, in_turns(call("deploy"), call("deploy"), tools=[deploy])) == reasons
+    app = in_turns(call("deploy"), call("deploy"), tools=[deploy])
+    assert await waits_for(store, app, limits=Limits(cancel_seconds=0.01)) == reasons
 
 
 async def test_a_tool_whose_program_runs_out_of_time_has_an_unknown_effect(store):

@@ -197,23 +197,32 @@ async def test_unsafe_tool_that_raises_during_a_close_is_interrupted_and_not_fai
     ("returncode", "seconds", "ending"),
     [(-2, 1, "completed"), (143, 1, "completed"), (-15, 5, "failed"), (1, 0, "failed")],
 )
-async def test_task_whose_program_is_stopped_just_before_the_close_goes_on(store, clock, returncode, seconds, ending):
+@pytest.mark.parametrize("replay", [None, "safe", "idempotent"])
+async def test_task_whose_program_is_stopped_just_before_the_close_goes_on(
+    store, clock, returncode, seconds, ending, replay
+):
     errors = [CalledProcessError(returncode, "ffmpeg")]
 
     async def convert():
         if errors:
             raise RuntimeError("No video.") from errors.pop()
 
+    converter = tool(convert, replay=replay or "safe")
+
     @task("video")
     async def video(ctx: Context, _: None) -> None:
-        await ctx.memo("file", convert)
+        if replay:
+            (await ctx.call(converter.bind())).unwrap()
+        else:
+            await ctx.memo("file", convert)
 
-    async with opened(store, video, clock=clock) as harness:
+    app = App(tasks=[video], tools=[converter])
+    async with Harness.open(store, app, clock=clock) as harness:
         handle = await harness.spawn(video, None)
         await clock.settle()
         clock.advance(seconds)
         await clock.settle()
-    async with opened(store, video, clock=clock) as harness:
+    async with Harness.open(store, app, clock=clock) as harness:
         await harness.idle()
         assert await status(harness, handle.id) == ending
 
