@@ -34,7 +34,7 @@ from perdure import (
     before_tool,
     tool,
 )
-from perdure.testing import ScriptedModel, VirtualClock, call, reply
+from perdure.testing import Scenario, ScriptedModel, VirtualClock, call, explore_crashes, reply
 from support import ask, calling, tool_messages
 
 UNKNOWN = "effect is unknown"
@@ -421,6 +421,33 @@ async def test_repeat_of_an_unknown_effect_needs_approval_in_that_run_only(store
         await finish(harness)
         assert (await ask(harness)).status == "done"
     assert len(sent) == 6
+
+
+@pytest.mark.parametrize("continuations", [1, 2])
+async def test_run_that_continues_another_guards_its_unknown_effects_at_every_crash_point(continuations):
+    def scenario():
+        sent = []
+
+        @tool
+        async def send() -> ToolOutput:
+            sent.append("mail")
+            return ToolOutput(is_error=True, diagnostics=[Diagnostic("error", "interrupted", "The line went dead.")])
+
+        def script(request):
+            replies = sum(message.role == "assistant" for message in request.messages)
+            return reply(call("send" if replies in (0, continuations) else "look"))
+
+        async def go_on(harness):
+            chat = await harness.conversation("main")
+            for number, input in enumerate(["go", *[None] * continuations]):
+                await (await chat.submit(input, request_id=str(number))).wait()
+
+        async def check(harness):
+            assert len(sent) <= 1 and codes((await tool_messages(harness))[-1]) == ["denied"]
+
+        return Scenario(Agent(ScriptedModel(script), tools=[send], max_turns=1), [go_on], check=check)
+
+    await explore_crashes(scenario, depth=1)
 
 
 async def test_application_can_let_repeats_run(store):

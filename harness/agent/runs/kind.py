@@ -89,6 +89,8 @@ class RunKind(Kind):
             elif run.tally.handing is not None:
                 await sandboxes.provide(run)
             await run.load_transcript()
+            if not run.tally.turns:
+                run.inherit_unknown()
             return await (driver or (custom_loop if loop else standard_loop))(run)
         except RunStopped as stop:
             return run.end(reason=stop.reason, error=stop.error)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, TypeVar, cast
 
 from msgspec import Raw
@@ -15,6 +16,7 @@ from perdure.agent.calls.active import Calls
 from perdure.agent.calls.gates import admit
 from perdure.agent.live.tracing import Tracer
 from perdure.agent.records.calls import TOOL_KIND, ModelInput
+from perdure.agent.records.effects import fingerprints_in, guard_below
 from perdure.agent.records.runs import (
     COMPACTION_KIND,
     RunEnd,
@@ -141,6 +143,14 @@ class Run:
     async def load_transcript(self) -> None:
         self.transcript = await self._transcripts.get(self.conversation_id)
         self.transcript.close_turn()
+
+    def inherit_unknown(self) -> None:
+        """A run with no message of its own continues the one before, and so guards its unknown effects too."""
+        since_input = takewhile(lambda each: not isinstance(each, UserMessage), reversed(self.transcript.messages))
+        effects = (effect for each in since_input if isinstance(each, ToolMessage) for effect in each.effects)
+        if self.scope.approves_repeats and (unknown := tuple(fingerprints_in(effects))):
+            with self.job.commit() as commit:
+                guard_below(self.job.core, commit, self.id, unknown)
 
     async def settle(self) -> None:
         """Wait for work that a custom loop or a provider began and stopped waiting for."""
