@@ -22,7 +22,7 @@ log = logging.getLogger("perdure")
 SignalAnswer = Literal["delivered", "duplicate", "invalid", "closed", "not_found"]
 
 # Stands where the signal would, so that a late one can't change what a rerun sees. JSON never starts so.
-_EXPIRED = b"!expired"
+EXPIRED = b"!expired"
 _VERDICT_SECONDS = 1.0
 
 
@@ -39,7 +39,7 @@ async def send(
     earlier = core.steps.of(task_id).get(name)
     if task.outcome is not None or task.marked or earlier is not None:
         await core.flush(sync=True)
-        return "closed" if task.outcome is not None or earlier in (None, _EXPIRED) else "duplicate"
+        return "closed" if task.outcome is not None or earlier in (None, EXPIRED) else "duplicate"
     try:
         for waiter in _waiters(core, task_id, key):
             if waiter.check is not None:
@@ -101,10 +101,10 @@ async def receive(job: Job, key: str, type: Any, deadline: float | None = None, 
                 expired = waiter.expired
                 continue
             with job.commit() as commit:
-                job.put_step(commit, name, _EXPIRED)
+                job.put_step(commit, name, EXPIRED)
         stored = job.steps[name]
         await job.stored()
-        if stored == _EXPIRED:
+        if stored == EXPIRED:
             raise TimeoutError(f"Signal {key!r} didn't come in time.")
         try:
             value = decode(stored)

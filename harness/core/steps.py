@@ -171,11 +171,7 @@ class Steps:
         """The value as `complete` gives it. It counts as received only then, since any wait may be cancelled."""
         self._has_stepped = True
         deadline = None if timeout is None else await self._deadline(f"timeout/{self._own_prefix}:{key}", timeout)
-        try:
-            value = await complete(await signals.receive(self.job, key, type, deadline))
-        except TimeoutError:
-            self._received[signal_step(key)] += 1
-            raise
+        value = await complete(await signals.receive(self.job, key, type, deadline))
         self._received[signal_step(key)] += 1
         if (accepted := signals.accepted_step(key)) not in self.job.steps:
             # Not waited for: whatever the code does with the value is stored after it.
@@ -206,8 +202,10 @@ class Steps:
         """
         job, kept = self.job, (*kept, signal_step(""))
         received = {*self._received, *(name.removeprefix(_TAKEN) for name in job.steps if name.startswith(_TAKEN))}
-        for name in [name for name in job.steps if name in received or not name.startswith(kept)]:
-            commit.put_step(job.id, name, None)
+        for name, body in list(job.steps.items()):
+            # A timeout goes even if its wait was cancelled before it could raise, or it would end the next one.
+            if name in received or body == signals.EXPIRED or not name.startswith(kept):
+                commit.put_step(job.id, name, None)
         job.progress(commit)
         self._positions.clear()
         self._received.clear()

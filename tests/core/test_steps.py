@@ -5,7 +5,7 @@ import threading
 from contextlib import suppress
 
 import pytest
-from core.rig import Tap, crash, echo, forever, listener, notes, noting, opened, status
+from core.rig import Tap, crash, echo, forever, listener, notes, noting, opened, status, turns
 from msgspec import Struct
 
 from perdure import App, Context, Harness, InvalidValue, StoreError, TaskFailed, task, tool
@@ -386,3 +386,33 @@ async def test_wait_that_lost_a_race_and_was_cancelled_does_not_hold_up_forgetti
         await clock.settle()
         clock.advance(60)
         assert await handle.wait() == 2
+
+
+async def test_timeout_of_a_wait_that_lost_a_race_is_forgotten_and_does_not_end_the_next_lap(store, clock):
+    lost, forgot = asyncio.Event(), asyncio.Event()
+
+    @task("watch")
+    async def watch(ctx: Context, _: None) -> int:
+        loser = asyncio.ensure_future(ctx.wait_signal("reply", timeout=60))
+        await lost.wait()
+        assert loser.cancel()
+        await ctx.save(1, forget=True)
+        forgot.set()
+        return await ctx.wait_signal("reply", int, timeout=60)
+
+    async with opened(store, watch, clock=clock) as harness:
+        handle = await harness.spawn(watch, None)
+        await clock.settle()
+        write = harness._core.storage.write
+
+        async def lose_while_the_timeout_is_written(batch):
+            if batch.documents.get(handle.id, {}).get("signal/:reply"):
+                lost.set()
+                await turns()
+            await write(batch)
+
+        harness._core.storage.write = lose_while_the_timeout_is_written
+        clock.advance(60)
+        await forgot.wait()
+        assert await harness.signal(handle.id, "reply", 7) == "delivered"
+        assert await handle.wait() == 7

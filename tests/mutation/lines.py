@@ -56,7 +56,7 @@ LINES = {
         "Steps.spawn": "job.steps|put_step|check_same|stored",
         "Steps.transaction": "job.steps|put_step|stored",
     },
-    "perdure.core.signals": {"send": "earlier|sync|stored", "receive": "_EXPIRED|job.stored"},
+    "perdure.core.signals": {"send": "earlier|sync|stored", "receive": "EXPIRED|job.stored"},
     "perdure.core.transactions": {"transaction": "sync"},
     "perdure.agent.calls.table": {"next_move": ALL},
     "perdure.agent.calls.active": {
