@@ -33,9 +33,20 @@ def is_only_waiting(coroutine: object) -> bool:
     return type(coroutine) is CoroutineType and id(coroutine.cr_code) in _only_waiting
 
 
-def is_hosts_exit(error: BaseException) -> bool:
-    """Whether it is a signal handler's `sys.exit`, which comes up through whatever code the signal interrupted."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if isinstance(error, SystemExit) else []
+def hosts_exit_in(error: BaseException) -> SystemExit | None:
+    """A signal handler's `sys.exit`, which comes up through whatever code the signal interrupted, perhaps wrapped."""
+    # Not by `__context__`, which all errors have while the host cleans up after its exit.
+    errors = [error]
+    for each in errors:
+        if isinstance(each, SystemExit) and _is_from_a_handler(each):
+            return each
+        inner = (each.__cause__, *(each.exceptions if isinstance(each, BaseExceptionGroup) else ()))
+        errors += [found for found in inner if found is not None and found not in errors]
+    return None
+
+
+def _is_from_a_handler(escape: SystemExit) -> bool:
+    frames = [frame for frame, _ in traceback.walk_tb(escape.__traceback__)]
     # A handler is known by being given the frame that it interrupts, perhaps among its *args.
     return any(
         each is interrupted
@@ -47,8 +58,8 @@ def is_hosts_exit(error: BaseException) -> bool:
 
 def as_error(escape: BaseException) -> Exception:
     """An ordinary exception in the place of one that `except Exception` would let through. A host's exit is raised."""
-    if is_hosts_exit(escape):
-        raise escape
+    if ending := hosts_exit_in(escape):
+        raise ending
     what = f"called sys.exit({escape.code!r})" if isinstance(escape, SystemExit) else f"raised {type(escape).__name__}"
     return RuntimeError(f"the code {what}")
 

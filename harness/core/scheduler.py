@@ -314,8 +314,8 @@ class Scheduler:
             raise
         except BaseException as error:
             # Raised a second time, it would cut short the close that it has begun.
-            if offspring.is_hosts_exit(error) and not self._core.writer.stopping:
-                raise
+            if (ending := offspring.hosts_exit_in(error)) and not self._core.writer.stopping:
+                raise ending from None
             if job.interrupted:
                 return
             if isinstance(error, CannotMigrate):

@@ -5,7 +5,9 @@ import gc
 import signal
 import sys
 
+import anyio
 import pytest
+from pydantic import BaseModel, field_serializer
 
 from perdure import Agent, App, Context, Harness, before_tool, task, tool
 from perdure.testing import ScriptedModel, call, reply
@@ -97,3 +99,49 @@ def test_exit_that_strikes_in_the_writer_does_not_hang_the_close(tmp_path, termi
         return await ask(harness)
 
     assert after_restart(tmp_path / "store.db", Agent(ScriptedModel(["Paid."])), work).text == "Paid."
+
+
+async def in_a_task_group(terminate):
+    async with anyio.create_task_group():
+        terminate()
+
+
+async def in_a_serializer(terminate):
+    class Receipt(BaseModel):
+        total: int = 5
+
+        @field_serializer("total")
+        def shown(self, total):
+            terminate()
+
+    Receipt().model_dump()
+
+
+@pytest.mark.parametrize("wrapped", [in_a_task_group, in_a_serializer])
+@pytest.mark.parametrize("where", ["tool", "loop", "task"])
+def test_exit_that_a_library_wraps_in_its_own_error_is_still_the_hosts(tmp_path, terminate, wrapped, where):
+    paid, store = [], tmp_path / "store.db"
+
+    async def work() -> str:
+        await wrapped(terminate)
+        return "Done."
+
+    @tool
+    async def pay() -> None:
+        paid.append(1)
+        await work()
+
+    @task("report")
+    async def report(ctx: Context, _: None) -> str:
+        return await work()
+
+    async def spawn(harness):
+        return await (await harness.spawn(report, None, key="report")).wait()
+
+    if where == "tool":
+        agent = Agent(ScriptedModel([reply(call("pay")), reply(call("pay")), "Paid."]), tools=[pay])
+        assert (after_restart(store, agent, ask).status, paid) == ("waiting", [1])
+    elif where == "loop":
+        assert after_restart(store, Agent(ScriptedModel([]), loop=lambda _: work()), ask).text == "Done."
+    else:
+        assert after_restart(store, App(tasks=[report]), spawn) == "Done."

@@ -114,7 +114,7 @@ async def attempt(
         raise
     except BaseException as error:
         offspring.end_if_forked(job.core.pid)
-        if job.interrupted or offspring.is_hosts_exit(error):
+        if job.interrupted or offspring.hosts_exit_in(error):
             raise
         # The signal that closes the harness, such as Ctrl-C, also kills the programs that a tool has started.
         may_be_cut_off = job.core.closing and (job.has_effect or comes_of_close(error))

@@ -93,7 +93,7 @@ class AppTask(Kind):
         try:
             result = await self._call(job, self.definition.function)
         except Exception as error:
-            if job.interrupted or isinstance(error, CannotMigrate):
+            if job.interrupted or isinstance(error, CannotMigrate) or offspring.hosts_exit_in(error):
                 raise
             return Outcome("failed", error=describe(error))
         try:

@@ -99,7 +99,7 @@ class RunKind(Kind):
         except BaseException as error:
             if job.core.closing and job.core.failure is None:
                 await run.scope.notify(job, "run_suspend", run.info)
-            if job.interrupted or isinstance(error, CannotMigrate) or offspring.is_hosts_exit(error):
+            if job.interrupted or isinstance(error, CannotMigrate) or offspring.hosts_exit_in(error):
                 raise
             log.error("Run %s faulted: %s", job.id, error, exc_info=not isinstance(error, PerdureError))
             return run.end(reason="faulted", error=describe(error))
