@@ -382,3 +382,33 @@ async def test_rerun_gets_its_call_back_though_an_arguments_type_has_gained_a_de
         await harness.signal(id, "go")
         await harness.idle()
         assert ((await harness.task(id)).outcome.status, booked) == (ending, ["ada"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "rooms", "reason"),
+    [({}, {0, 8}, None), ({}, set(range(8, -1, -8)), None), ({"seats": 2}, {0, 8}, "faulted")],
+)
+async def test_loop_gets_its_call_back_despite_a_new_default_or_a_sets_order(store, fields, rooms, reason):
+    booked = []
+
+    @tool(approval=True)
+    async def confirm() -> None: ...
+
+    def booking(type, rooms, **fields):
+        @tool
+        async def book(party: type, rooms: set[int]) -> None:
+            booked.append(party.name)
+
+        async def trip(loop):
+            await loop.call("book", {"party": type("ada", **fields), "rooms": rooms})
+            await loop.call("confirm")
+
+        return Agent(ScriptedModel([]), tools=[book, confirm], loop=trip)
+
+    async with Harness.open(store, booking(Guest, {0, 8})) as harness:
+        submission = await (await harness.conversation()).submit("Book")
+        (waiting,) = (await submission.wait()).approvals
+    async with Harness.open(store, booking(Party, rooms, **fields)) as harness:
+        await harness.approve(waiting.task_id)
+        result = await (await harness.submission(submission.id)).wait(through_approvals=True)
+        assert (result.reason, booked) == (reason, ["ada"])

@@ -25,6 +25,7 @@ from perdure.agent.values.settings import Above, settings_of
 from perdure.core import offspring, values
 from perdure.core.errors import CannotMigrate, InvalidValue, LimitExceeded, NotFound
 from perdure.core.job import Job
+from perdure.core.limits import Limits
 from perdure.core.steps import KeyUse, Steps, check_same
 from perdure.storage.errors import PerdureError
 from perdure.storage.records import NULL, StoredConversation, Task, Tie, encode_record
@@ -102,21 +103,8 @@ class Asked(Struct, frozen=True):
         return handle
 
     def _is_upgrade_of(self, step: CallStep) -> bool:
-        """Whether a stored call is this one, in the shape of an earlier version of its tool or of its types."""
-        if (tool := self.tool or self.scope.find_tool(step.name, nested=True)) is None:
-            return False
-        limits = self.scope.core.limits
-        for version in (*tool.migrations, tool.version):
-            with suppress(CannotMigrate, InvalidValue, LimitExceeded):
-                arguments = tool._migrated(step.arguments, version, limits)
-                if version != tool.version and plain(arguments) == plain(self.given):
-                    return True
-                # An object is written with all its fields, also those that its type has gained since.
-                decoded, stored = tool.signature.decode(arguments), plain(arguments)
-                respelled = {name: decoded.get(name, value) for name, value in stored.items()}
-                if Raw(values.encode(respelled, limits, canonical=True)) == self.input.call.arguments:
-                    return True
-        return False
+        tool = self.tool or self.scope.find_tool(step.name, nested=True)
+        return is_same_call(tool, step.arguments, self.given, self.input.call.arguments, self.scope.core.limits)
 
     def _find_or_admit(self) -> CallHandle[Any]:
         job, key, call = self.steps.job, self.input.key, self.input.call
@@ -137,6 +125,23 @@ class Asked(Struct, frozen=True):
                 job.put_step(commit, name, encode_record(CallStep(task_id, call.name, call.arguments)))
         tool = self.tool or self.scope.find_tool(call.name, nested=True)
         return _Admitted(self.steps, self.scope, key, task_id, tool.value_type if tool else Any)
+
+
+def is_same_call(tool: AnyTool | None, stored: Raw, given: Raw, canonical: Raw, limits: Limits) -> bool:
+    """Whether stored arguments are those `given`, in the shape of an earlier version of their tool or of its types."""
+    if tool is None:
+        return False
+    for version in (*tool.migrations, tool.version):
+        with suppress(CannotMigrate, InvalidValue, LimitExceeded):
+            arguments = tool._migrated(stored, version, limits)
+            if version != tool.version and plain(arguments) == plain(given):
+                return True
+            # An object is written with all its fields, also those that its type has gained since.
+            decoded = tool.signature.decode(arguments)
+            respelled = {name: decoded.get(name, value) for name, value in plain(arguments).items()}
+            if Raw(values.encode(respelled, limits, canonical=True)) == canonical:
+                return True
+    return False
 
 
 def check_depth(job: Job, scope: Scope, parent: Task) -> None:

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from perdure.agent.calls.nested import is_same_call
 from perdure.agent.definitions.loop import Loop, Turn
 from perdure.agent.records.artifacts import save_artifacts
 from perdure.agent.records.runs import RunEnd
@@ -192,9 +193,18 @@ class _RunLoop(Loop):
                 return (await run.record(reply))[0]
             # Left in place if it is another's, which a loop that catches the conflict would else make again.
             before, stored = self._stored[0]
-            check_same(f"turn {before + 1}", _use_of(stored.reply), _use_of(reply))
+            was, asked = _use_of(stored.reply), _use_of(reply)
+            if was != asked and not self._is_respelling(was, asked, arguments or {}):
+                check_same(f"turn {before + 1}", was, asked)
             self._stored.popleft()
             return stored.results[0]
+
+    def _is_respelling(self, was: KeyUse, asked: KeyUse, arguments: dict[str, Any]) -> bool:
+        """Whether a stored call differs from this one only by an upgrade, or by the order of a set."""
+        limits = self._run.job.core.limits
+        tool = self._run.scope.find_tool(asked.name, nested=False) if was.name == asked.name else None
+        canonical = Raw(values.encode(arguments, limits, canonical=True))
+        return is_same_call(tool, was.arguments, asked.arguments, canonical, limits)
 
     async def say(self, content: Content) -> None:
         message = UserMessage(blocks(content, self._run.job.core.limits, "A loop's message"))
