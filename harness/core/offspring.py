@@ -33,12 +33,12 @@ def is_only_waiting(coroutine: object) -> bool:
     return type(coroutine) is CoroutineType and id(coroutine.cr_code) in _only_waiting
 
 
-def hosts_exit_in(error: BaseException) -> SystemExit | None:
-    """A signal handler's `sys.exit`, which comes up through whatever code the signal interrupted, perhaps wrapped."""
+def hosts_exit_in(error: BaseException) -> SystemExit | KeyboardInterrupt | None:
+    """Ctrl-C or a signal handler's `sys.exit`, which comes up through the code that it interrupted, perhaps wrapped."""
     # Not by `__context__`, which all errors have while the host cleans up after its exit.
     errors = [error]
     for each in errors:
-        if isinstance(each, SystemExit) and _is_from_a_handler(each):
+        if isinstance(each, KeyboardInterrupt) or (isinstance(each, SystemExit) and _is_from_a_handler(each)):
             return each
         inner = (each.__cause__, *(each.exceptions if isinstance(each, BaseExceptionGroup) else ()))
         errors += [found for found in inner if found is not None and found not in errors]

@@ -145,3 +145,24 @@ def test_exit_that_a_library_wraps_in_its_own_error_is_still_the_hosts(tmp_path,
         assert after_restart(store, Agent(ScriptedModel([]), loop=lambda _: work()), ask).text == "Done."
     else:
         assert after_restart(store, App(tasks=[report]), spawn) == "Done."
+
+
+def test_keyboard_interrupt_that_a_task_group_wraps_is_still_the_hosts(tmp_path):
+    paid = []
+
+    @tool
+    async def pay() -> None:
+        paid.append(1)
+        async with anyio.create_task_group():
+            raise KeyboardInterrupt
+
+    agent = Agent(ScriptedModel([reply(call("pay")), reply(call("pay")), "Paid."]), tools=[pay])
+
+    async def main():
+        async with Harness.open(tmp_path / "store.db", agent) as harness:
+            return await ask(harness)
+
+    with pytest.raises(KeyboardInterrupt):
+        asyncio.run(main())
+    gc.collect()
+    assert (asyncio.run(main()).status, paid) == ("waiting", [1])
