@@ -450,6 +450,31 @@ async def test_run_that_continues_another_guards_its_unknown_effects_at_every_cr
     await explore_crashes(scenario, depth=1)
 
 
+@pytest.mark.parametrize("between", ["nudge", "summary", "omission"])
+@pytest.mark.parametrize("continuations", [1, 2])
+async def test_run_that_continues_another_guards_unknown_effects_whatever_became_of_the_context(
+    store, between, continuations
+):
+    stop, sent = Stop(), []
+    send = reply(call("send", {"to": "ann"}))
+    # An empty reply is answered with a message of the harness's, which no person wrote.
+    replies = [send, "" if between == "nudge" else reply(call("look")), reply(call("look"))]
+    agent = Agent(ScriptedModel(lambda _: replies.pop(0)), tools=[sender(stop, sent)], max_turns=3)
+    await crash_at(stop, store, agent)
+    async with opened(store, agent) as harness:
+        await harness.idle()
+        chat = await harness.conversation("main")
+        if between == "summary":
+            replies.append("We were sending mail.")
+            assert await chat.compact()
+        elif between == "omission":
+            await chat.omit((await chat.entries())[2].seq)
+        replies += [reply(call("look"))] * 3 * (continuations - 1) + [send, "Done."]
+        for _ in range(continuations):
+            result = await (await chat.submit(None)).wait()
+        assert sent == ["ann"] and [each.reason for each in result.approvals] == ["repeat"]
+
+
 async def test_application_can_let_repeats_run(store):
     stop, sent = Stop(), []
     agent = persistent([sender(stop, sent)], *[call("send", {"to": "ann"})] * 2, approve_repeats=False)

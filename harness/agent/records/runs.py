@@ -51,6 +51,8 @@ class RunEnd(Struct, frozen=True, omit_defaults=True):
     output: Raw = NULL
     # Only a subagent's run keeps these, for its caller.
     effects: tuple[Effect, ...] = ()
+    # Fingerprints of the calls whose effect is unknown, for a run that continues this one.
+    unknown: tuple[str, ...] = ()
     # The agent to which a tool handed the conversation, and the one that then had the run.
     handoff: str | None = None
     agent: str | None = None

@@ -65,6 +65,7 @@ class Tally:
             usage=merged([self.usage, state.other_usage]),
             tool_usage=self.tool_usage,
             effects=tuple(self.effects),
+            unknown=tuple(self.unknown),
             crashes=state.crashes,
             handoff=self.handing.handoff if self.handing else None,
             **fields,

@@ -13,7 +13,7 @@ from perdure.agent.calls.active import Calls
 from perdure.agent.definitions.driver import Driver
 from perdure.agent.inputs import notices
 from perdure.agent.live.tracing import Span, Tracer
-from perdure.agent.records.effects import report_to_owner
+from perdure.agent.records.effects import report_to_owner, unknown_around
 from perdure.agent.records.runs import RUN_KIND, RunEnd, run_end, run_input, run_state
 from perdure.agent.records.tallies import read_result, read_tally
 from perdure.agent.runs import handoffs, sandboxes
@@ -90,7 +90,7 @@ class RunKind(Kind):
                 await sandboxes.provide(run)
             await run.load_transcript()
             if not run.tally.turns:
-                run.inherit_unknown()
+                await run.inherit_unknown()
             return await (driver or (custom_loop if loop else standard_loop))(run)
         except RunStopped as stop:
             return run.end(reason=stop.reason, error=stop.error)
@@ -154,7 +154,8 @@ class RunKind(Kind):
         if end is None or task.outcome is None:
             return task
         if end.index is not None:
-            end = replace(end, upto=commit.tick(), ended_at=thousandths(core.clock.now()))
+            unknown = tuple(sorted({*end.unknown, *unknown_around(core, task)}))
+            end = replace(end, upto=commit.tick(), ended_at=thousandths(core.clock.now()), unknown=unknown)
             if conversation := core.conversations.get(task.conversation or ""):
                 if end.handoff is not None:
                     conversation = handoffs.handed(self._catalog, conversation, end.handoff)

@@ -144,11 +144,16 @@ class Run:
         self.transcript = await self._transcripts.get(self.conversation_id)
         self.transcript.close_turn()
 
-    def inherit_unknown(self) -> None:
+    async def inherit_unknown(self) -> None:
         """A run with no message of its own continues the one before, and so guards its unknown effects too."""
+        if not self.scope.approves_repeats or (self.transcript.seqs and self.transcript.seqs[-1] > self.state.after):
+            return
+        # Its record outlasts a summary or a correction. The context serves if there is none, as after an import.
+        before = await self.job.core.task(self.state.parent) if self.state.parent else None
+        end = (before and run_end(before)) or RunEnd()
         since_input = takewhile(lambda each: not isinstance(each, UserMessage), reversed(self.transcript.messages))
         effects = (effect for each in since_input if isinstance(each, ToolMessage) for effect in each.effects)
-        if self.scope.approves_repeats and (unknown := tuple(fingerprints_in(effects))):
+        if unknown := (*end.unknown, *fingerprints_in(effects)):
             with self.job.commit() as commit:
                 guard_below(self.job.core, commit, self.id, unknown)
 
