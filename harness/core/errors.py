@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from subprocess import CalledProcessError
+from subprocess import CalledProcessError, TimeoutExpired
 
 from perdure.storage.errors import PerdureError
 
@@ -56,6 +56,14 @@ def comes_of_stop_signal(error: BaseException) -> bool:
     """Whether an error comes of a program that SIGHUP, SIGINT or SIGTERM ended, at once or through its handler."""
     statuses = (-1, -2, -15, 129, 130, 143)
     return any(isinstance(each, CalledProcessError) and each.returncode in statuses for each in _behind(error))
+
+
+def comes_of_kill(error: BaseException) -> bool:
+    """Whether an error comes of a program that was cut off, by any signal or for running out of time."""
+    # A script around it exits with 128 more. But 129 is also git's wrong usage, and 141 only a broken pipe.
+    statuses = (each.returncode for each in _behind(error) if isinstance(each, CalledProcessError))
+    timed_out = any(isinstance(each, TimeoutExpired) for each in _behind(error))
+    return timed_out or any(status < 0 or (129 < status < 160 and status != 141) for status in statuses)
 
 
 def _behind(error: BaseException) -> Iterator[BaseException]:

@@ -21,6 +21,7 @@ from perdure import (
     Context,
     Diagnostic,
     Limits,
+    NoEffect,
     Retry,
     Rewrite,
     Tool,
@@ -613,7 +614,13 @@ async def test_a_retry_that_fails_does_not_clear_the_doubt_of_the_attempt_before
 
 
 @pytest.mark.parametrize("options", [{}, {"replay": "idempotent", "retry": Retry(2, first_seconds=0)}])
-@pytest.mark.parametrize(("status", "reasons"), [(-2, ["repeat"]), (-9, ["repeat"]), (143, ["repeat"]), (1, [])])
+@pytest.mark.parametrize(
+    ("status", "reasons"),
+    [
+        *((status, ["repeat"]) for status in (-2, -9, 137, 139, 143)),
+        *((status, []) for status in (1, 128, 129, 141, 255)),
+    ],
+)
 async def test_a_tool_whose_program_a_signal_kills_has_an_unknown_effect(store, options, status, reasons):
     statuses = [status]
 
@@ -623,6 +630,19 @@ async def test_a_tool_whose_program_a_signal_kills_has_an_unknown_effect(store, 
 
     app = in_turns(call("deploy"), call("deploy"), tools=[deploy])
     assert await waits_for(store, app, limits=Limits(cancel_seconds=0.01)) == reasons
+
+
+@pytest.mark.parametrize("cause", [CalledProcessError(-2, "deploy"), TimeoutExpired("deploy", 60)])
+@pytest.mark.parametrize(("wrapper", "reasons"), [(RuntimeError, ["repeat"]), (NoEffect, [])])
+async def test_a_program_that_was_cut_off_is_known_behind_any_error_but_no_effect(store, cause, wrapper, reasons):
+    @tool
+    def deploy():
+        raise wrapper("It printed: uploading") from cause
+
+    async with opened(store, in_turns(call("deploy"), call("deploy"), tools=[deploy])) as harness:
+        result = await ask(harness)
+    assert [approval.reason for approval in result.approvals] == reasons
+    assert ("unknown" in result.tool_calls[0].error) == bool(reasons)
 
 
 async def test_a_tool_whose_program_runs_out_of_time_has_an_unknown_effect(store):

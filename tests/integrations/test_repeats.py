@@ -770,6 +770,16 @@ async def test_a_foreign_tool_whose_program_is_cut_off_has_an_unknown_effect(sto
     await check_store(store)
 
 
+@pytest.mark.parametrize("kind", ["unit", "no unit", "as_tool"])
+async def test_a_foreign_tools_own_error_does_not_hide_that_its_program_was_cut_off(store, kind):
+    async def deploy():
+        raise RuntimeError("It printed: uploading") from CalledProcessError(137, "deploy")
+
+    async with Harness.open(store, deploying(deploy, kind)) as harness:
+        result = await (await (await harness.conversation("main")).submit("go")).wait()
+    assert (result.error, [approval.reason for approval in result.approvals]) == (None, ["repeat"])
+
+
 @pytest.mark.parametrize(
     "kind, error",
     [

@@ -7,7 +7,6 @@ import inspect
 import threading
 from collections.abc import Callable, Iterable
 from functools import partial
-from subprocess import CalledProcessError, TimeoutExpired
 from typing import Any
 
 from perdure.agent.calls.active import ActiveCall
@@ -19,7 +18,7 @@ from perdure.agent.values.results import SUMMARY_CHARACTERS, UNKNOWN_EFFECT
 from perdure.agent.values.retries import NoEffect, delay
 from perdure.core import offspring, threads
 from perdure.core.countdown import TimedOut
-from perdure.core.errors import comes_of_close, comes_of_stop_signal, describe
+from perdure.core.errors import comes_of_close, comes_of_kill, comes_of_stop_signal, describe
 from perdure.core.job import Job
 from perdure.core.values import clean
 
@@ -38,15 +37,6 @@ async def invoke(job: Job, call: ActiveCall, tool: AnyTool) -> Any:
 def lost_sight(notes: Iterable[Diagnostic]) -> bool:
     """Whether a tool says itself that it can't tell what its attempt did."""
     return any(note.code in ("interrupted", "timeout") for note in notes)
-
-
-def tells_of_a_kill(error: BaseException) -> bool:
-    """Whether it says that a program was cut off. One that catches SIGINT or SIGTERM exits with 128 more."""
-    if isinstance(error, BaseExceptionGroup):
-        return any(map(tells_of_a_kill, error.exceptions))
-    if isinstance(error, CalledProcessError):
-        return error.returncode < 0 or error.returncode in (130, 143)
-    return isinstance(error, TimeoutExpired)
 
 
 def plan_retry(job: Job, call: ActiveCall, tool: AnyTool, error: BaseException) -> bool:
@@ -132,7 +122,8 @@ async def attempt(
                 # It speaks for one task of the group, and the others may have had their effects.
                 error = RuntimeError(f"one of its asyncio tasks failed: {error}")
         # A host such as uvicorn closes the harness only some time after the signal.
-        if function is tool.function and call.state.replay != "safe" and tells_of_a_kill(error):
+        may_have_effect = function is tool.function and call.state.replay != "safe" and not isinstance(error, NoEffect)
+        if may_have_effect and comes_of_kill(error):
             call.streaming().note(Diagnostic("warning", "interrupted", f"Its program was cut off. {UNKNOWN_EFFECT}"))
         raise ToolRaised from error
     finally:

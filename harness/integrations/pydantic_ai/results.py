@@ -20,10 +20,9 @@ from pydantic_ai.durable_exec._toolset import unwrap_tool_call_result
 from pydantic_ai.exceptions import ModelAPIError, ModelRetry, ToolFailed, ToolFailedError, ToolRetryError
 from pydantic_core import PydanticSerializationError
 
-from perdure.agent.calls.invocation import tells_of_a_kill
 from perdure.agent.values.messages import Diagnostic, Part, Text, ToolMessage, text_of
 from perdure.agent.values.results import UNKNOWN_EFFECT, ToolOutput
-from perdure.core.errors import describe
+from perdure.core.errors import comes_of_kill, describe
 from perdure.core.limits import Limits
 from perdure.core.values import clean
 
@@ -82,7 +81,7 @@ def lost_sight(refusal: Exception) -> ToolOutput | None:
         is_lost = bool(_LOST_SIGHT.match(why := str(refusal)))
     else:
         is_unreadable = isinstance(refusal, PydanticSerializationError) or _broke_mcp_call(refusal)
-        is_lost, why = is_unreadable or tells_of_a_kill(refusal), describe(refusal)
+        is_lost, why = is_unreadable or comes_of_kill(refusal), describe(refusal)
     if is_lost:
         note = Diagnostic("error", "interrupted", clean(f"{why.rstrip('.')}. {UNKNOWN_EFFECT}"))
         return ToolOutput(is_error=True, diagnostics=[note])
