@@ -116,8 +116,9 @@ class _Chat:
     async def _abort(self) -> None:
         self.interrupted.clear()
         self._display.end_line()
-        if self._first_in_line():
-            await self._chat.abort()
+        # Not what is queued behind it, such as a reminder, which the person has yet to see.
+        if task := self._first_in_line():
+            await self._harness.abort(task.id)
         elif self._approvals:
             await self._harness.abort(next(iter(self._approvals)))
         elif isinstance(self._lines, Terminal):

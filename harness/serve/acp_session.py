@@ -62,8 +62,11 @@ class AcpSession:
         await self.catch_up()
 
     async def abort(self) -> None:
+        """Abort the run and the editor's own prompts, but no other queued input, such as a reminder."""
+        core = self._harness._core
         async with self._submitting:
-            await self.chat.abort()
+            lane = list(core.tree.lane(self.chat.id))
+            await core.abort_all([*lane[:1], *(task for task in lane[1:] if task.id in self._updates.prompted)])
 
     async def prompt(self, content: list[Part]) -> RunResult:
         async with self._submitting:
@@ -130,7 +133,7 @@ class AcpSession:
             if decide:
                 await decide()
             elif any(waiting.task_id == approval.task_id for waiting in await self._harness.approvals()):
-                await self.chat.abort()
+                await self.abort()
         except Exception:
             log.warning("Call %s goes on waiting. `perdure approvals` shows it.", approval.task_id, exc_info=True)
 

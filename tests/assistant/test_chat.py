@@ -95,6 +95,20 @@ def test_input_from_elsewhere_is_answered_and_the_half_typed_line_is_kept(chats)
     screen.expect("Heard: half done")
 
 
+def test_ctrl_c_spares_what_is_queued_behind_the_run(chats):
+    screen = chats.on_terminal()
+    screen.enter(order("shell", command="touch made"))
+    screen.expect("$ touch made")
+    screen.prompt()
+    # It queues as a reminder does that comes due meanwhile, and the chat shows neither.
+    chats.perdure("send", "main", "From afar")
+    screen.press(CTRL_C)
+    screen.expect("Aborted.")
+    screen.enter("Hello")
+    screen.expect("Heard: Hello")
+    assert b"Heard: From afar" in screen.output and not (chats.folder / "made").exists()
+
+
 def test_pipe_gets_only_answers_and_a_waiting_call_keeps_to_its_folder(chats, tmp_path):
     first = chats.piped(f"\ufeffone\r\n\r\n{order('write', path='f', content='x')}")
     assert (first.returncode, first.stdout) == (3, "Heard: one\n")

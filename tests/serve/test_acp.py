@@ -155,6 +155,26 @@ async def test_cancel_aborts_a_reply_or_a_call_that_awaits_permission(open_edito
     assert effects(tmp_path) == []
 
 
+@pytest.mark.parametrize("by", ["cancel", "permission"])
+async def test_cancel_ends_the_editors_prompts_and_spares_other_queued_inputs(open_editor, store, tmp_path, by):
+    async with open_editor() as editor:
+        session, control = await new_session(editor), connect(store)
+        prompts = [editor.say(session, "mail")]
+        *_, answer = await editor.questions.get()
+        prompts.append(editor.say(session, "mail"))
+        # It queues as a reminder does that comes due meanwhile, and the editor is shown neither.
+        other = await control.send(session, "hello")
+        while len(await control.tasks(kind="perdure.run")) < 3:
+            pass
+        if by == "cancel":
+            await editor.agent.cancel(session_id=session)
+        else:
+            answer.set_result(schema.DeniedOutcome(outcome="cancelled"))
+        assert [(await prompt).stop_reason for prompt in prompts] == ["cancelled"] * 2
+        assert (await control.wait(other)).text == "You said: hello"
+    assert effects(tmp_path) == []
+
+
 async def test_after_a_crash_loading_replays_history_and_the_runs_go_on(open_editor, tmp_path):
     async with open_editor() as editor:
         prompts = [editor.say(mailing := await new_session(editor), "mail")]
