@@ -94,10 +94,12 @@ class _Chat:
             except EOFError:
                 return WAITING if self._approvals else FAILED if piped and self._unanswered else 0
             except Interrupted:
+                aborted = self._first_in_line()
                 await self._abort()
                 if piped:
+                    # What is queued behind it is left for the next start.
                     with contextlib.suppress(Interrupted):
-                        await self._follow_runs()
+                        await self._follow(self._harness._core.ended(aborted.id) if aborted else asyncio.sleep(0))
                     return _INTERRUPTED
 
     def _first_in_line(self) -> Task | None:

@@ -131,6 +131,22 @@ def test_piped_chat_is_aborted_by_an_interrupt_and_suspended_by_termination(chat
     assert chats.piped("").stdout == later
 
 
+def test_piped_chat_exits_at_an_interrupt_and_keeps_what_is_queued(chats, server):
+    server.answers[:] = [sse(chunk(content="Once\n"), then="stall")] * 2
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*PERDURE, "chat"], cwd=chats.folder, env=chats.environment, bufsize=0, **pipes) as chat:
+        try:
+            chat.stdin.write(b"Hello\n")
+            assert chat.stdout.readline() == b"Once\n"
+            chats.perdure("send", "main", "From afar")
+            chat.send_signal(signal.SIGINT)
+            assert chat.wait(timeout=30) == 130
+        finally:
+            chat.kill()
+    server.answers[:] = [obey] * 2
+    assert "Heard: From afar" in chats.piped("").stdout
+
+
 def test_model_error_is_a_line_and_the_run_can_be_continued(chats, server):
     server.answers[:] = [http_error(400, {"error": {"message": "Not today"}}), chat_stream(chunk(content="Now."))]
     shown = chats.piped("Hello\n/continue\n")
