@@ -164,7 +164,7 @@ class EditorAgent:
 
     async def cancel(self, session_id: str, **request: Any) -> None:
         if session := self._sessions.get(session_id):
-            await session.abort()
+            await session.cancel()
 
     async def close(self) -> None:
         for session in self._sessions.values():

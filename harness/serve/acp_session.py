@@ -39,6 +39,7 @@ class AcpSession:
         self._questions: dict[str, asyncio.Task[None]] = {}
         self._turn = asyncio.Lock()
         self._submitting = asyncio.Lock()
+        self._expects_cancel = False
         self._start_following(ask=False)
 
     def _start_following(self, *, ask: bool) -> None:
@@ -61,7 +62,13 @@ class AcpSession:
             self._start_following(ask=False)
         await self.catch_up()
 
-    async def abort(self) -> None:
+    async def cancel(self) -> None:
+        """Abort, unless this cancel has done so already through a question. The next run may have begun since."""
+        is_done, self._expects_cancel = self._expects_cancel, False
+        if not is_done:
+            await self._abort()
+
+    async def _abort(self) -> None:
         """Abort the run and the editor's own prompts, but no other queued input, such as a reminder."""
         core = self._harness._core
         async with self._submitting:
@@ -69,6 +76,7 @@ class AcpSession:
             await core.abort_all([*lane[:1], *(task for task in lane[1:] if task.id in self._updates.prompted)])
 
     async def prompt(self, content: list[Part]) -> RunResult:
+        self._expects_cancel = False
         async with self._submitting:
             submission = await self.chat.submit(content)
             self._updates.prompted.add(submission.id)
@@ -133,7 +141,8 @@ class AcpSession:
             if decide:
                 await decide()
             elif any(waiting.task_id == approval.task_id for waiting in await self._harness.approvals()):
-                await self.abort()
+                self._expects_cancel = True
+                await self._abort()
         except Exception:
             log.warning("Call %s goes on waiting. `perdure approvals` shows it.", approval.task_id, exc_info=True)
 

@@ -175,6 +175,37 @@ async def test_cancel_ends_the_editors_prompts_and_spares_other_queued_inputs(op
     assert effects(tmp_path) == []
 
 
+async def test_cancel_that_follows_its_cancelled_permission_spares_the_next_run(open_editor, store, tmp_path):
+    async with open_editor() as editor:
+        session, control = await new_session(editor), connect(store)
+
+        async def cancel_permission():
+            *_, answer = await editor.questions.get()
+            other = await control.send(session, "slow")
+            editor.updates.clear()
+            answer.set_result(schema.DeniedOutcome(outcome="cancelled"))
+            await editor.until(lambda: "The first half" in editor.text())
+            return other
+
+        prompts = [editor.say(session, "mail")]
+        other = await cancel_permission()
+        # A new prompt is cancelled, though no cancel came with the last permission.
+        prompts.append(editor.say(session, "hello"))
+        while len(await control.tasks(kind="perdure.run")) < 3:
+            pass
+        await editor.agent.cancel(session_id=session)
+        assert (await control.wait(other)).reason == "aborted"
+
+        prompts.append(editor.say(session, "mail"))
+        other = await cancel_permission()
+        await editor.agent.cancel(session_id=session)
+        # Its answer comes after the cancel has been read.
+        await new_session(editor)
+        (tmp_path / "text").touch()
+        assert (await control.wait(other)).status == "done"
+        assert [(await prompt).stop_reason for prompt in prompts] == ["cancelled"] * 3
+
+
 async def test_after_a_crash_loading_replays_history_and_the_runs_go_on(open_editor, tmp_path):
     async with open_editor() as editor:
         prompts = [editor.say(mailing := await new_session(editor), "mail")]
