@@ -460,6 +460,37 @@ async def test_a_call_that_a_subagents_loop_gives_up_leaves_a_task_that_it_spawn
         assert ended and await harness.signal(spawned[0], "finished") == "delivered"
 
 
+async def test_a_run_that_continues_a_loop_makes_its_calls_again_unless_a_document_says_not_to(store):
+    paid, orders = [], Document("paid", list[str], scope="store", initial=list)
+
+    @tool
+    async def pay(order: str) -> None:
+        paid.append(order)
+
+    async def note_paid(tx):
+        (await tx.document(orders)).append("noted")
+
+    async def check_out(loop):
+        await loop.call("pay", {"order": "plain"})
+        if "noted" not in await loop.document(orders):
+            await loop.call("pay", {"order": "noted"})
+            await loop.transaction(note_paid)
+        return (await loop.turn()).reply.text
+
+    answers = iter([ModelError("down"), "Paid."])
+
+    def model(request):
+        if isinstance(answer := next(answers), ModelError):
+            raise answer
+        return answer
+
+    async with Harness.open(store, Agent(ScriptedModel(model), tools=[pay], loop=check_out)) as harness:
+        chat = await harness.conversation("main")
+        assert (await (await chat.submit("Buy")).wait()).reason == "model_error"
+        assert (await (await chat.submit(None)).wait()).text == "Paid."
+    assert paid == ["plain", "noted", "plain"]
+
+
 async def test_a_loop_keeps_its_input_for_a_rerun_in_a_transaction(store):
     gate = Gate()
 
