@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import nullcontext
 
 import pytest
 from calls.kit import (
@@ -473,6 +474,37 @@ async def test_run_that_continues_another_guards_unknown_effects_whatever_became
         for _ in range(continuations):
             result = await (await chat.submit(None)).wait()
         assert sent == ["ann"] and [each.reason for each in result.approvals] == ["repeat"]
+
+
+@pytest.mark.parametrize("replay", ["unsafe", "idempotent"])
+async def test_repeat_is_recognised_though_its_tools_source_was_away_at_the_restart(store, replay):
+    stop, sent = Stop(), []
+
+    @tool(replay=replay)
+    async def send(to: str, cc: str | None = None, copies: int = 1) -> None:
+        sent.append(to)
+        await stop()
+
+    served = [send]
+
+    class Source:
+        name = "mail"
+
+        def connect(self):
+            return nullcontext(served)
+
+    @tool(replay="safe")
+    async def await_server() -> None:
+        served.append(send)
+
+    first = call("send", {"to": "ann", "cc": None, "copies": 1})
+    later = [call("await_server"), call("send", {"to": "bob"}), call("send", {"to": "ann"})]
+    agent = persistent([Source(), await_server], first, *later)
+    await crash_at(stop, store, agent)
+    served.clear()
+    async with opened(store, agent) as harness:
+        approvals = (await (await begin(harness)).wait()).approvals
+    assert sent == ["ann", "bob"] and [each.reason for each in approvals] == ["repeat"]
 
 
 async def test_application_can_let_repeats_run(store):

@@ -129,6 +129,8 @@ class ActiveCall:
             state = replace(state, made_up=state.notes_on(self.decoded, tool.signature))
         if tool.replay != "safe":
             key = state.key or secrets.token_hex(16)
+            if self.scope.catalog.toolbox.source_of(tool):
+                state = replace(state, known_by=state.fingerprints(tool.signature))
             # Synced first: after a power cut, a lost intent would let the effect happen twice.
             commit.require_sync()
         self.untouched = not state.may_have_run

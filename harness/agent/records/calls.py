@@ -120,6 +120,8 @@ class CallState(Struct, frozen=True, omit_defaults=True, gc=False):
     timed_out: bool = False
     # The notes on what its arguments' types made up for the tool, or for the call that it undoes.
     made_up: dict[str, Any] | None = None
+    # Its fingerprints as it started, if its tool is a source's, which may be away when a restart needs them.
+    known_by: tuple[str, ...] = ()
 
     @property
     def has_started(self) -> bool:
@@ -141,7 +143,8 @@ class CallState(Struct, frozen=True, omit_defaults=True, gc=False):
         """
         spellings = (self.arguments,) if self.made == NULL else (self.made, self.arguments)
         ways = ((signature, False), (signature, True), (None, False))
-        return tuple(dict.fromkeys(fingerprint(self.name, each, *way) for way in ways for each in spellings))
+        found = [fingerprint(self.name, each, *way) for way in ways for each in spellings]
+        return tuple(dict.fromkeys((*found, *self.known_by)))
 
     def decoded(self, signature: Signature) -> dict[str, Any]:
         """The arguments as the tool had them. Raises if an effect may go by a value that can't be had again."""
