@@ -51,8 +51,8 @@ class Script:
         self._results: dict[int, ToolResult[Any]] = {}
         # The calls that the script has no answer to. One that was never admitted has no handle.
         self._open: dict[int, CallHandle[Any] | None] = {}
-        # What each call asks for, in one spelling, and those of these that the script may not ask for again.
-        self._meanings: dict[int, bytes] = {}
+        # What each call asks for, and those of these that the script may not ask for again.
+        self._meanings: dict[int, set[bytes]] = {}
         self._unknown: set[bytes] = set()
         # The calls that were under way when one was cut off, and so may be too. True once that has been looked into.
         self._suspects: dict[int, bool] = {}
@@ -132,10 +132,11 @@ class Script:
         tool, handle = self._within_reach().get(name), None
         try:
             given = Raw(values.encode(call.arguments, Limits(), what=f"The call of {name}", canonical=True))
-            meant = [name, tool.signature.meaning(given) if tool else given]
-            self._meanings[number] = values.encode(meant, Limits(), canonical=True)
+            # Also as it is written, since its tool's server may be away for one call and back for its repeat.
+            spellings = [given, tool.signature.meaning(given)] if tool else [given]
+            self._meanings[number] = {values.encode([name, each], Limits(), canonical=True) for each in spellings}
             # A user's tool is trusted to retry, but a model's script may not have read the error.
-            if self._meanings[number] in self._unknown:
+            if self._meanings[number] & self._unknown:
                 self._results[number] = _not_run(name, "the same call may have had its effect already. Check first.")
             else:
                 await self._clear_suspects()
@@ -162,18 +163,16 @@ class Script:
         result = await self._result(number)
         handle = self._open.pop(number)
         if result.effect == "unknown" or (result.is_error and result.effect == "happened"):
-            self._unknown.add(self._meanings[number])
+            self._unknown |= self._meanings[number]
             if handle and handle._was_cut_off:
                 if not self._suspects.get(number):
                     # A fallback could reach the same effect through another tool.
                     handle._guard_repeats()
                     self._suspects = dict.fromkeys(self._open, False) | self._suspects
                 # A retry loop around several calls would answer this accident by making all of them again.
-                self._unknown |= {
-                    meaning
-                    for made, meaning in self._meanings.items()
-                    if made in self._open or self._results[made].effect != "none"
-                }
+                for made, meanings in self._meanings.items():
+                    if made in self._open or self._results[made].effect != "none":
+                        self._unknown |= meanings
         return RuntimeError(result.text) if result.is_error else values.plain(result.value)
 
     def _notes(self, failed: bool) -> Iterator[Diagnostic]:

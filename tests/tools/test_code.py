@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import date
 from typing import Literal
@@ -398,6 +399,42 @@ for attempt in range(3):
     async with Harness.open(store, agent) as harness:
         (result,) = await finish(harness)
     assert sorted(sent) == ["a", "cut"] and "a read was refused" not in result.text
+
+
+async def test_a_script_repeats_none_of_a_batch_whose_source_was_away_at_the_restart(store):
+    sent, stop = [], Stop()
+
+    @tool
+    async def send(to: str, cc: str | None = None) -> None:
+        sent.append(to)
+        if to == "cut":
+            await stop()
+
+    served = [send]
+
+    class Source:
+        name = "mail"
+
+        def connect(self):
+            return nullcontext(served)
+
+    @tool(replay="safe")
+    async def await_server() -> None:
+        served[:] = [send]
+
+    code = """for attempt in range(2):
+    try:
+        for to in ("a", "cut"):
+            await send(to=to, cc=None)
+        break
+    except RuntimeError:
+        await await_server()"""
+    agent = calling(call("run_code", {"code": code}), tools=[code_tool(), Source(), await_server])
+    await crash_at(stop, store, agent)
+    served.clear()
+    async with Harness.open(store, agent) as harness:
+        await harness.idle()
+    assert sent == ["a", "cut"]
 
 
 @pytest.mark.parametrize(
