@@ -116,7 +116,9 @@ class World:
         self.tree = Tree(before)
         self.put(*states.recover(self.tree, lambda task: task.kind == "safe", 5))
         for task in before:
-            assert self.records[task.id].restarts == task.restarts + (task.status == "running")
+            now = self.records[task.id]
+            # The count starts afresh for the clean-up of a task that this recovery aborts.
+            assert now.restarts == (0 if now.marked != task.marked else task.restarts + (task.status == "running"))
             if task.kind == "unsafe" and not task.outcome:
                 assert all(each.marked or each.outcome for each in self.below(task))
         assert not self.live("running") and not self.live("stalled")
