@@ -9,7 +9,8 @@ class Threads:
         self._life = life
         self._paused = queue.SimpleQueue()
         self._gates = {}
-        self._others = threading.active_count()
+        # Not their number, since one that an earlier test left may end at any time.
+        self._others = set(threading.enumerate())
 
     def act(self, action):
         """On a tool's thread: do something, with a pause on each side, unless the process dies first."""
@@ -27,7 +28,7 @@ class Threads:
 
     def adopt(self):
         """After each step on the loop: wait for a thread that it started to pause, and give that a driver."""
-        while threading.active_count() > self._others + len(self._gates):
+        while set(threading.enumerate()).difference(self._others, self._gates):
             thread, self._gates[thread] = self._paused.get(timeout=30)
             self._life.start(self._drive(thread))
 
