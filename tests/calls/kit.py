@@ -1,7 +1,7 @@
 """What the tests of calls share: crashes, and ways to force an order of events."""
 
 import asyncio
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 
 from perdure import Harness
 from perdure.control.invariants import violations
@@ -40,6 +40,18 @@ class Stop:
 
     def release(self):
         self.released.set()
+
+
+class Source:
+    """A source that serves the tools in a list, which the test may change."""
+
+    name = "remote"
+
+    def __init__(self, tools):
+        self.tools = tools
+
+    def connect(self):
+        return nullcontext(self.tools)
 
 
 @contextmanager

@@ -2,10 +2,10 @@
 
 import asyncio
 import threading
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 import pytest
-from calls.kit import Stop, begin, opened
+from calls.kit import Source, Stop, begin, opened
 
 from perdure import App, tool
 from perdure.testing import VirtualClock, call
@@ -83,17 +83,11 @@ async def test_limit_holds_when_a_source_rebuilds_its_tool(store):
         running.append("work")
         await stop()
 
-    class Source:
-        name = "remote"
-
-        def connect(self):
-            return nullcontext(tools)
-
     async with opened(store, calling(call("work")), clock=clock) as harness:
         for conversation in "ab":
             tools[:] = [tool(work, replay="safe", concurrency=1)]
             if conversation == "a":
-                await harness.add_tools(Source())
+                await harness.add_tools(Source(tools))
             await begin(harness, conversation)
             await clock.settle()
         at_once = len(running)

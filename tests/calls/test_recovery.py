@@ -2,10 +2,10 @@
 
 import asyncio
 import threading
-from contextlib import nullcontext
 
 import pytest
 from calls.kit import (
+    Source,
     Stop,
     abort_at,
     begin,
@@ -487,19 +487,13 @@ async def test_repeat_is_recognised_though_its_tools_source_was_away_at_the_rest
 
     served = [send]
 
-    class Source:
-        name = "mail"
-
-        def connect(self):
-            return nullcontext(served)
-
     @tool(replay="safe")
     async def await_server() -> None:
         served.append(send)
 
     first = call("send", {"to": "ann", "cc": None, "copies": 1})
     later = [call("await_server"), call("send", {"to": "bob"}), call("send", {"to": "ann"})]
-    agent = persistent([Source(), await_server], first, *later)
+    agent = persistent([Source(served), await_server], first, *later)
     await crash_at(stop, store, agent)
     served.clear()
     async with opened(store, agent) as harness:

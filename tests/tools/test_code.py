@@ -2,14 +2,13 @@
 
 import asyncio
 import json
-from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import date
 from typing import Literal
 
 import psutil
 import pytest
-from calls.kit import Stop, crash_at, finish
+from calls.kit import Source, Stop, crash_at, finish
 from tools.kit import caller, is_alive, until
 
 from perdure import Block, Context, Harness, NoEffect, ToolOutput, after_tool, before_tool, tool
@@ -412,12 +411,6 @@ async def test_a_script_repeats_none_of_a_batch_whose_source_was_away_at_the_res
 
     served = [send]
 
-    class Source:
-        name = "mail"
-
-        def connect(self):
-            return nullcontext(served)
-
     @tool(replay="safe")
     async def await_server() -> None:
         served[:] = [send]
@@ -429,7 +422,7 @@ async def test_a_script_repeats_none_of_a_batch_whose_source_was_away_at_the_res
         break
     except RuntimeError:
         await await_server()"""
-    agent = calling(call("run_code", {"code": code}), tools=[code_tool(), Source(), await_server])
+    agent = calling(call("run_code", {"code": code}), tools=[code_tool(), Source(served), await_server])
     await crash_at(stop, store, agent)
     served.clear()
     async with Harness.open(store, agent) as harness:
