@@ -20,6 +20,7 @@ from perdure import (
     App,
     Context,
     Diagnostic,
+    Effect,
     Limits,
     NoEffect,
     Retry,
@@ -306,7 +307,7 @@ async def test_repeat_is_recognised_though_a_hook_makes_each_call_differ(store):
 
 async def test_fingerprint_of_format_1_still_guards(store, monkeypatch):
     released = hashlib.sha256(b'["transfer",{"amount":5.0,"to":null}]').hexdigest()[:24]
-    monkeypatch.setattr(handover, "_fingerprints", lambda *ignored: (released,))
+    monkeypatch.setattr(handover, "Effect", lambda id, name, state, *ignored: Effect(id, name, state, released))
     agent = in_turns(*[call("transfer", {"to": None, "amount": 5.0})] * 2, tools=[transfer])
     assert await waits_for(store, agent) == ["repeat"]
 

@@ -130,7 +130,7 @@ class ActiveCall:
         if tool.replay != "safe":
             key = state.key or secrets.token_hex(16)
             if self.scope.catalog.toolbox.source_of(tool):
-                state = replace(state, known_by=state.fingerprints(tool.signature))
+                state = replace(state, known_by=state.fingerprints(tool))
             # Synced first: after a power cut, a lost intent would let the effect happen twice.
             commit.require_sync()
         self.untouched = not state.may_have_run
@@ -154,17 +154,15 @@ class ActiveCall:
     def repeats_unknown(self) -> set[str]:
         """The fingerprints by which a model has already been told that the effect of this very call is unknown."""
         unknown = self.unknown_around()
-        return {any_call_of(self.state.name), *self._fingerprints()}.intersection(unknown) if unknown else set()
+        own = (any_call_of(self.state.name), *self.state.fingerprints(self.tool)) if unknown else ()
+        return set(own).intersection(unknown)
 
     def repeats_below(self) -> list[str]:
         """The fingerprints of the tools whose effects an earlier call like this one left unknown below it."""
         unknown = self.unknown_around()
-        own = self._fingerprints() if unknown else ()
+        own = self.state.fingerprints(self.tool) if unknown else ()
         return [each.removeprefix(mine) for mine in own for each in unknown if each.startswith(mine) and each != mine]
 
     def unknown_around(self) -> tuple[str, ...]:
         caller = self.core.tree.tasks.get(self.owner)
         return unknown_around(self.core, caller) if caller else ()
-
-    def _fingerprints(self) -> tuple[str, ...]:
-        return self.state.fingerprints(self.tool.signature if self.tool else None)

@@ -42,12 +42,8 @@ _REPORTS = (
 )
 
 
-def _fingerprints(state: CallState, tool: AnyTool | None) -> tuple[str, ...]:
-    return state.fingerprints(tool.signature if tool else None)
-
-
 def unknown_effect(input: CallInput, state: CallState, tool: AnyTool | None) -> tuple[Effect, ...]:
-    made, *ran = _fingerprints(state, tool)
+    made, *ran = state.fingerprints(tool)
     return (Effect(input.call_id, state.name, "unknown", made, tuple(ran)),)
 
 
@@ -118,7 +114,7 @@ def _with_work_below(
     total = combined([own, *results])
     below = total.effects
     if any(effect.fingerprint for effect in below):
-        mine = _fingerprints(state, tool)
+        mine = state.fingerprints(tool)
         below = tuple(replace(each, within=(*each.within, *mine)) if each.fingerprint else each for each in below)
     notes = [note for inner in results for note in inner.diagnostics if note.code == "edited"]
     for inner in results:

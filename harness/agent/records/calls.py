@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from perdure.agent.definitions.agent import AnyTool
 from perdure.agent.records.runs import RunEnd
 from perdure.agent.values import made_up
 from perdure.agent.values.outcomes import RunSource
@@ -136,12 +137,13 @@ class CallState(Struct, frozen=True, omit_defaults=True, gc=False):
     def as_made(self) -> Raw:
         return self.arguments if self.made == NULL else self.made
 
-    def fingerprints(self, signature: Signature | None) -> tuple[str, ...]:
+    def fingerprints(self, tool: AnyTool | None) -> tuple[str, ...]:
         """Those that differ of the call as it was made and as it runs. A repeat shares one of them.
 
         Each is read without what its types fill in, with that, and as its exact JSON, which no upgrade reads anew.
         """
         spellings = (self.arguments,) if self.made == NULL else (self.made, self.arguments)
+        signature = tool.signature if tool else None
         ways = ((signature, False), (signature, True), (None, False))
         found = [fingerprint(self.name, each, *way) for way in ways for each in spellings]
         return tuple(dict.fromkeys((*found, *self.known_by)))
