@@ -105,8 +105,7 @@ async def _check_edit(catalog: Catalog, task: Task, edited: Raw) -> None:
 
 
 async def _root(core: Core, task: Task) -> str:
-    above = settings_of(await core.find_conversation(task.conversation or "")).above
-    root = above[-1].conversation if above else task.conversation
+    root = settings_of(await core.find_conversation(task.conversation or "")).root(task.conversation)
     if root is None:
         raise InvalidValue(f"Call {task.id} is in no conversation. Remember its approval for the store instead.")
     return root

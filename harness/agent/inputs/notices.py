@@ -59,8 +59,7 @@ def _create(
     # Nobody may be told of something that a power cut could still take back.
     commit.require_sync()
     # An answer's notice stays with the entries that it reads, which may be a subagent's, but queues at the top.
-    above = settings_of(core.conversations.get(conversation or "")).above
-    top = (above and above[-1].conversation) or conversation
+    top = settings_of(core.conversations.get(conversation or "")).root(conversation) or conversation
     return commit.create(
         core.kinds[TOOL_KIND],
         encode_record(input),

@@ -169,8 +169,7 @@ class Scope:
 
     @property
     def root_conversation_id(self) -> str | None:
-        above = self.settings.above
-        return above[-1].conversation if above else self.conversation_id
+        return self.settings.root(self.conversation_id)
 
     @property
     def agent(self) -> Agent:

@@ -42,6 +42,10 @@ class StoredSettings(Settings, frozen=True):
 
     above: tuple[Above, ...] = ()
 
+    def root(self, conversation: str | None) -> str | None:
+        """The conversation at the top, given the one that has these settings. None below a task that is in none."""
+        return self.above[-1].conversation if self.above else conversation
+
     def own(self) -> Settings:
         """The part that a fork or an export takes along."""
         return Settings(*(getattr(self, name) for name in Settings.__struct_fields__))
