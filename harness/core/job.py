@@ -14,7 +14,7 @@ from msgspec import Raw
 from perdure.core import offspring, states
 from perdure.core.clock import Timer, resolve
 from perdure.core.countdown import Countdown, TimedOut
-from perdure.core.errors import HarnessClosed, TaskEnded
+from perdure.core.errors import HarnessClosed, TaskEnded, comes_of_stop_signal
 from perdure.storage.records import Task, Wait
 
 if TYPE_CHECKING:
@@ -349,6 +349,11 @@ class Job:
             if (overdue := self._overdue) is not None and not self.waiters and not self._store_waits:
                 seconds = self.core.limits.cancel_seconds
                 self._abandon_timer = self.core.clock.call_later(seconds, lambda: resolve(overdue))
+
+    async def expect_close_after(self, error: BaseException) -> None:
+        """Wait if an error comes of a stop signal. The host may have had it too, and its close then spares this job."""
+        if comes_of_stop_signal(error):
+            await self.core.clock.sleep(self.core.limits.cancel_seconds)
 
     def revoke(self) -> None:
         if not self.revoked:

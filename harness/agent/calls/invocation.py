@@ -18,7 +18,7 @@ from perdure.agent.values.results import SUMMARY_CHARACTERS, UNKNOWN_EFFECT
 from perdure.agent.values.retries import NoEffect, delay
 from perdure.core import offspring, threads
 from perdure.core.countdown import TimedOut
-from perdure.core.errors import comes_of_close, comes_of_kill, comes_of_stop_signal, describe
+from perdure.core.errors import comes_of_close, comes_of_kill, describe
 from perdure.core.job import Job
 from perdure.core.values import clean
 
@@ -112,9 +112,8 @@ async def attempt(
             # The close has cut it off, perhaps after its effect. A failure could be repeated with no approval.
             job.revoke()
             raise asyncio.CancelledError from None
-        if call.state.replay != "unsafe" and comes_of_stop_signal(error):
-            # The host may have had the same signal, and after its close this call runs again instead of failing.
-            await job.core.clock.sleep(job.core.limits.cancel_seconds)
+        if call.state.replay != "unsafe":
+            await job.expect_close_after(error)
         # A task group's wrapper says nothing of what went wrong.
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
             error = error.exceptions[0]

@@ -18,15 +18,7 @@ from perdure.agent.records.effects import MADE_UP_INPUT, combined, results_among
 from perdure.agent.services.catalog import Catalog
 from perdure.core import offspring, values
 from perdure.core.commit import Commit
-from perdure.core.errors import (
-    CannotMigrate,
-    InvalidValue,
-    LimitExceeded,
-    comes_of_close,
-    comes_of_stop_signal,
-    describe,
-    ungrouped_stalls,
-)
+from perdure.core.errors import CannotMigrate, InvalidValue, LimitExceeded, comes_of_close, describe, ungrouped_stalls
 from perdure.core.job import Job
 from perdure.core.kinds import Kind, stopped
 from perdure.storage.records import NULL, Outcome, StopReason, Task
@@ -79,10 +71,9 @@ class AppTask(Kind):
             # Code that uses the harness itself can meet the close a moment before it is cancelled.
             if job.core.closing and comes_of_close(error):
                 job.revoke()
-            elif comes_of_stop_signal(error) and not job.interrupted:
+            elif not job.interrupted:
                 context.end()
-                # The host may have had the same signal, as with Ctrl-C, and its close then spares the task.
-                await job.core.clock.sleep(job.core.limits.cancel_seconds)
+                await job.expect_close_after(error)
             raise
         finally:
             offspring.end_if_forked(job.core.pid)
