@@ -82,11 +82,13 @@ class Steps:
     """The steps of one pass through a task's code. Each operation has keys and positions of its own.
 
     A pass with a `prefix` keeps its steps apart from the task's. It shares its signals, and reads its memos.
+    One that `syncs` gives no memo or transaction back before that is safe from a power cut.
     """
 
-    def __init__(self, job: Job, prefix: str = "") -> None:
+    def __init__(self, job: Job, prefix: str = "", *, syncs: bool = False) -> None:
         self._job = job
         self._prefix = prefix
+        self._syncs = syncs
         self._positions: Counter[str] = Counter()
         # The steps of the signals that this pass has taken, and how often.
         self._received: Counter[str] = Counter()
@@ -129,7 +131,7 @@ class Steps:
             with job.commit() as commit:
                 job.put_step(commit, name, body)
         body = job.steps[name]
-        await job.stored()
+        await job.stored(sync=self._syncs)
         return body
 
     async def memo(self, key: str, function: Callable[[], Any], type: Any) -> Any:
@@ -241,5 +243,5 @@ class Steps:
                 async with transaction(core, job, record) as tx:
                     body = values.encode(await called(function, tx), core.limits, type, what)
         body = job.steps[name]
-        await job.stored()
+        await job.stored(sync=self._syncs)
         return values.decode(body, type, what)

@@ -1,11 +1,13 @@
 """What a power cut must not take back is synced first, also when it is done for the second time."""
 
+from uuid import uuid4
+
 import pytest
 from calls.kit import Stop, begin, calls_of, crash, crash_at, finish, opened
-from core.rig import Tap, echo, forever
+from core.rig import NOTES, Tap, echo, forever
 
-from perdure import Agent, App, DidNotHappen, Limits, on_run_end, tool
-from perdure.testing import ScriptedModel, call
+from perdure import Agent, App, Context, DidNotHappen, Happened, Limits, on_run_end, tool
+from perdure.testing import Scenario, ScriptedModel, call, explore_crashes
 from support import ask, calling
 
 
@@ -35,6 +37,44 @@ async def test_a_reruns_intent_is_synced_before_its_effect(store, options):
         await harness.resume()
         await finish(harness)
     assert seen == [{"synced": True, "queued": 0}] * 2
+
+
+@pytest.mark.parametrize("replay", ["unsafe", "idempotent"])
+@pytest.mark.parametrize("step", ["memo", "transaction"])
+async def test_no_power_cut_loses_the_reference_by_which_an_effect_is_found_again(step, replay):
+    async def note_reference(tx):
+        (await tx.document(NOTES)).lines.append(reference := uuid4().hex)
+        return reference
+
+    def scenario():
+        paid = set()
+
+        async def find(ctx: Context):
+            kept = [await ctx.memo("reference", uuid4)] if step == "memo" else (await ctx.document(NOTES)).lines
+            return Happened() if paid.intersection(kept) else DidNotHappen()
+
+        @tool(replay=replay, reconcile=find if replay == "unsafe" else None)
+        async def pay(ctx: Context):
+            paid.add(await (ctx.memo("reference", uuid4) if step == "memo" else ctx.transaction(note_reference)))
+
+        return Scenario(calling(call("pay"), tools=[pay]), effects=lambda: len(paid))
+
+    assert (await explore_crashes(scenario)).power_cuts
+
+
+@pytest.mark.parametrize("replay", ["safe", "unsafe"])
+async def test_a_memo_by_which_no_effect_is_found_again_costs_no_sync(store, replay):
+    seen = []
+
+    @tool(replay=replay)
+    async def act(ctx: Context):
+        await ctx.memo("reference", uuid4)
+        seen.append(tap.synced)
+
+    async with opened(store, calling(call("act"), tools=[act])) as harness:
+        tap = Tap(harness)
+        await finish(harness)
+    assert seen == [False]
 
 
 @pytest.mark.parametrize("send", [begin, lambda h: h.spawn(echo, "hi", key="once")], ids=["request_id", "key"])

@@ -70,7 +70,10 @@ class TaskContext(Context):
         self._call = call
         self._on_thread = on_thread
         self._checkpoint_type = checkpoint_type
-        self._all_steps = Steps(job, prefix)
+        # A rerun or `reconcile` may know the effect by a reference in a step, and without it would repeat the effect.
+        tool = call.tool if call and not prefix else None
+        syncs = tool is not None and (tool.replay == "idempotent" or tool.reconcile is not None)
+        self._all_steps = Steps(job, prefix, syncs=syncs)
         self._run = run_above(job.core.tree, job.id)
         self.task_id = job.id
         self.call_id = call.input.call_id if call else job.id
