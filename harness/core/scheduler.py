@@ -17,7 +17,7 @@ from perdure.core.clock import Alarms, resolve
 from perdure.core.errors import CannotMigrate, describe
 from perdure.core.job import Job, Waiter
 from perdure.storage.base import UNREADABLE
-from perdure.storage.errors import UnreadableRecord
+from perdure.storage.errors import StoreError, UnreadableRecord
 from perdure.storage.records import Outcome, Task
 from perdure.storage.upkeep import FROM_BACKUP
 
@@ -321,6 +321,9 @@ class Scheduler:
             if isinstance(error, CannotMigrate):
                 await self._stall(job, str(error))
                 return
+            if isinstance(error, StoreError) and not isinstance(error, UnreadableRecord):
+                # A failed read is no fault of this task, and may pass. It stops the harness, as a failed write does.
+                raise
             log.error("Task %s (%s) faulted.", task.id, task.kind, exc_info=error)
             outcome = Outcome("faulted", error=describe(error))
         if not job.revoked and not self._core.writer.stopping:

@@ -1,6 +1,8 @@
 """SQLite's own SQLITE_FULL, and other errors of the storage."""
 
 import asyncio
+import sqlite3
+from datetime import UTC, datetime
 
 import pytest
 from core.rig import NOTES, Tap, echo, forever, listener, note, notes, opened, status, turns
@@ -178,3 +180,49 @@ async def test_any_other_storage_error_fails_every_waiter_and_reopening_recovers
     async with opened(store, worker, listener) as harness:
         await harness.idle()
         assert (await harness.task(handle.id)).outcome.result == "recovered"
+
+
+async def resume_with_a_failed_read(harness):
+    """SQLite refuses the next read of a conversation, and no other."""
+    refusals = [sqlite3.SQLITE_DENY]
+
+    def authorize(action, table, *_):
+        is_meant = (action, table) == (sqlite3.SQLITE_READ, "conversations")
+        return refusals.pop() if is_meant and refusals else sqlite3.SQLITE_OK
+
+    await harness._core.storage.call(lambda db: db.set_authorizer(authorize))
+    await harness.resume()
+
+
+async def test_a_read_that_fails_once_does_not_end_a_schedule(path):
+    async with opened(path, agent=calling("hello"), resume=False) as harness:
+        await (await harness.conversation("main")).schedule(datetime(2020, 1, 1, tzinfo=UTC), "Wake up", key="once")
+        (schedule,) = await harness.tasks()
+    async with opened(path, agent=calling("hello"), resume=False) as harness:
+        await resume_with_a_failed_read(harness)
+        with pytest.raises(StoreError):
+            await harness._core.ended(schedule.id)
+    async with opened(path, agent=calling("hello")) as harness:
+        await harness._core.ended(schedule.id)
+        await harness.idle()
+        assert len(await (await harness.conversation("main")).runs()) == 1
+
+
+async def test_a_read_that_fails_once_loses_no_approval(path):
+    paid = []
+
+    @tool(approval=True)
+    async def pay() -> None:
+        paid.append(True)
+
+    agent = calling(call("pay"), tools=[pay])
+    async with opened(path, agent=agent) as harness:
+        (approval,) = (await ask(harness)).approvals
+    async with opened(path, agent=agent, resume=False) as harness:
+        assert await harness.approve(approval.task_id)
+        await resume_with_a_failed_read(harness)
+        with pytest.raises(StoreError):
+            await harness.idle()
+    async with opened(path, agent=agent) as harness:
+        await harness.idle()
+    assert paid == [True]
