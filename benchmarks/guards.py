@@ -1,10 +1,12 @@
-"""What the guards against accidents cost: each workload with them and without, in turns in one process."""
+"""What the guards against accidents cost: each workload with them and without, in turns."""
 
 import asyncio
 import gc
+import multiprocessing
 import os
 import shutil
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median, quantiles
@@ -28,7 +30,7 @@ def nothing(*arguments: object, **options: object) -> None:
     pass
 
 
-def unguarded(guard: Guard, db: object, lock: object, files: list[Handle], store: int) -> None:
+def unguarded(guard: Guard, db: object, lock: object, files: list[Handle]) -> None:
     """What is left tells which commits may wait for the disk, and is no guard."""
     guard._index, guard.syncs = files[2], None
 
@@ -68,7 +70,14 @@ def run(workload: str, size: int, output: Path, *, guarded: bool) -> Stopwatch:
     return stopwatch
 
 
-def run_pairs(workload: str, size: int, output: Path, seconds: float) -> list[dict[bool, Stopwatch]]:
+def run_in_new_process(workload: str, size: int, output: Path, *, guarded: bool) -> Stopwatch:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(run, (workload, size, output), {"guarded": guarded})
+
+
+def run_pairs(
+    run: Callable[..., Stopwatch], workload: str, size: int, output: Path, seconds: float
+) -> list[dict[bool, Stopwatch]]:
     """As many pairs as fit the time. Each of the two goes first equally often."""
     # This pays for the imports.
     run(workload, size, output, guarded=True)
@@ -90,7 +99,7 @@ def added(pairs: list[dict[bool, Stopwatch]], name: str) -> str:
 def main() -> None:
     parser = report.parser_for("guards", __doc__)
     parser.add_argument("--workloads", nargs="+", choices=SPEED_TARGETS, default=SPEED_TARGETS)
-    parser.add_argument("--seconds", type=report.positive(float), default=35, help="for each workload")
+    parser.add_argument("--seconds", type=report.positive(float), default=35, help="for each row")
     options = parser.parse_args()
     if options.write_docs and not (options.scale == 1 and {*options.workloads} == {*SPEED_TARGETS}):
         parser.error("--write-docs needs every workload, at scale 1")
@@ -99,11 +108,13 @@ def main() -> None:
         folder = Path(name)
         for workload in options.workloads:
             size = report.scaled(SIZES[workload], options.scale * PARTS.get(workload, 1))
+            ways = {f"`{workload}`": run}
             if workload == "reopen":
                 asyncio.run(WORKLOADS["rounds"](folder / "rounds/store.db", size, Stopwatch()))
-            pairs = run_pairs(workload, size, folder, options.seconds)
-            shares = added(pairs, "cpu_seconds"), added(pairs, "seconds")
-            rows.append([f"`{workload}`", f"{size:,}", str(len(pairs)), *shares])
+                ways = {"`reopen`": run_in_new_process, "`reopen`, in one process": run}
+            for label, way in ways.items():
+                pairs = run_pairs(way, workload, size, folder, options.seconds)
+                rows.append([label, f"{size:,}", str(len(pairs)), added(pairs, "cpu_seconds"), added(pairs, "seconds")])
     print(text := f"{report.machine()}.\n\n{report.table(*rows)}")
     if options.write_docs:
         report.rewrite_section("guards", text)

@@ -33,7 +33,7 @@ class Guard:
     Every acknowledgement and every effect waits for a synced commit, so only those look at the files.
     """
 
-    def __init__(self, db: SqliteConnection, lock: WriterLock, files: Sequence[Handle], store: int) -> None:
+    def __init__(self, db: SqliteConnection, lock: WriterLock, files: Sequence[Handle]) -> None:
         """Take a store over. `files` are its own, its -wal and its -shm."""
         self._lock, self._files = lock, files
         self._file, self._log, self._index = files
@@ -46,13 +46,13 @@ class Guard:
         self._header = b""
         # The file that those counts are in.
         self._mapped: handles.Identity | None = None
-        self._store, self._writer = store or _random(), _random()
         if self._log.read(0, 1) and (witness := Witness.read(self._path)) and witness.writer:
             # This log goes on under a new mark, which a power cut mustn't make look foreign.
             Witness(witness.store, witness.syncs).write(self._path, sync=True)
         # The checkpoint syncs this commit. If it can't, the witness waits for the next sync.
         with self._unsynced(db):
-            self.syncs = Marks.read(db).syncs + 1
+            found = Marks.read(db)
+            self._store, self._writer, self.syncs = found.store or _random(), _random(), found.syncs + 1
             mine = {"store": self._store, "writer": self._writer, "open": 1, "syncs": self.syncs}
             db.executemany("INSERT OR REPLACE INTO counters VALUES (?, ?)", mine.items())
         # Into the file itself, which may be all that is left after a crash. A long read elsewhere can prevent that.

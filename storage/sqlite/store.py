@@ -118,9 +118,9 @@ class SqliteStorage(Storage):
 
     def _take_over(self, db: SqliteConnection, lock: WriterLock) -> None:
         # A read, so that SQLite has made its side files.
-        store = witness.Marks.read(db).store
+        db.execute("PRAGMA user_version").fetchall()
         self._pin(self._handles[0].path)
-        self._guard = Guard(db, lock, self._handles, store)
+        self._guard = Guard(db, lock, self._handles)
 
     async def call(self, function: Callable[[Any], T], *, patient: bool = True) -> T:
         """Run a function of the sqlite3 connection on its thread. If `patient`, it waits for another program's lock."""
