@@ -155,6 +155,30 @@ async def test_abort_that_a_task_has_already_obeyed_is_not_taken_back(store, clo
         assert await status(harness, handle.id) == "aborted"
 
 
+async def test_a_step_of_on_abort_waits_for_room(path, clock):
+    filled, kept = asyncio.Event(), []
+
+    async def clean_up(ctx: Context, _: None) -> None:
+        await fill(harness)
+        filled.set()
+        kept.append(await ctx.memo("big", lambda: BIG))
+
+    @task("worker", on_abort=clean_up)
+    async def worker(ctx: Context, _: None) -> None:
+        await ctx.sleep(3600)
+
+    async with opened(path, worker, clock=clock) as harness:
+        handle = await harness.spawn(worker, None)
+        await clock.settle()
+        await harness.abort(handle.id)
+        await filled.wait()
+        await clock.settle()
+        await free(harness)
+        clock.autojump = True
+        await harness.idle()
+    assert kept == [BIG]
+
+
 async def test_any_other_storage_error_fails_every_waiter_and_reopening_recovers(store):
     stopped = asyncio.Event()
 

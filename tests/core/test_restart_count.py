@@ -30,9 +30,10 @@ def test_progress_clears_the_count_and_a_signal_that_nobody_waits_for_does_not()
     assert states.child_ended(record(status="waiting", wait=Wait(children=True))) == record(status="pending")
 
 
-def test_cleanup_of_a_task_that_is_given_up_counts_from_nothing():
+def test_cleanup_of_a_task_that_is_given_up_or_aborted_counts_from_nothing():
     found = record(restarts=5)
     assert states.give_up(found, Tree([found])) == [record(marked="restart_limit")]
+    assert states.mark([found], Tree([found])) == [record(marked="aborted")]
 
 
 @pytest.mark.parametrize(
