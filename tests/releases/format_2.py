@@ -5,11 +5,14 @@ For a new format, copy this file and run it: it writes a SQLite store and a dump
 
 import asyncio
 import re
+import subprocess
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 from random import Random
+from secrets import token_hex
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from perdure import Agent, App, Context, Document, Harness, HarnessClosed, Image, Notice, Retry, tool
 from perdure.testing import ScriptedModel, VirtualClock, call, reply
@@ -24,6 +27,21 @@ PHOTO = Image(b"\x89PNG\r\n\x1a\n" + Random(0).randbytes(2000))
 
 class Notes(Struct):
     lines: list[str] = []
+
+
+class Order(Struct):
+    cents: int
+    id: str = field(default_factory=token_hex)
+
+
+class Source:
+    name = "post"
+
+    def __init__(self, *tools):
+        self.tools = tools
+
+    def connect(self):
+        return nullcontext(self.tools)
 
 
 NOTES = Document("notes", Notes, scope="conversation")
@@ -67,14 +85,27 @@ def application(effects, *, hang):
         (await ctx.call(publish.bind())).unwrap()
         raise LookupError("No hotel has a room.")
 
+    @tool(replay="idempotent")
+    async def order(ctx: Context, order: Order) -> None:
+        effects.append(f"order under the same id: {order.id == await ctx.memo('id', lambda: order.id)}")
+        if hang:
+            await asyncio.Event().wait()
+
+    @tool(approval=True)
+    async def wire(cents: int) -> None:
+        effects.append(f"wire {cents}")
+        raise subprocess.TimeoutExpired("wire", 1)
+
     def script(request):
         if request.purpose == "summary":
             return "They said hello."
         if request.messages[-1].text == "work":
-            return reply(call("send"), call("trip"))
+            return reply(call("send"), call("trip"), call("order", {"order": {"cents": 5}}))
         return f"{sum(block == PHOTO for message in request.messages for block in message.content)} photos"
 
-    return App(Agent(ScriptedModel(script), tools=[send, trip]), deliver=tell)
+    model = ScriptedModel(lambda _: reply(call("wire", {"cents": 5})))
+    clerk = Agent(model, name="clerk", tools=[wire], max_turns=1)
+    return App([Agent(ScriptedModel(script), tools=[Source(send), trip, order]), clerk], deliver=tell)
 
 
 async def write(store):
@@ -94,10 +125,13 @@ async def write(store):
         await old.fork(at=(await old.runs())[1].id, id="fork")
         await old.schedule("0 0 * * *", "tick", key="daily", when_busy="skip")
         await (await (await harness.conversation("owed")).submit("hello")).wait()
+        stopped = await (await harness.conversation("stopped", agent="clerk")).submit("pay")
+        await harness.approve((await stopped.wait()).approvals[0].task_id, remember="conversation")
+        await stopped.wait(through_approvals=True)
         main = await harness.conversation("main")
         await main.submit("work", request_id="first")
         await main.submit(["queued", PHOTO], request_id="second")
-        while not {"send", "tell main: approve?"} <= set(effects):
+        while not {"send", "order under the same id: True", "tell main: approve?"} <= set(effects):
             await clock.settle()
         await clock.settle()
         harness._core.fail(HarnessClosed("crashed"))

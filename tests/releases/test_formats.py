@@ -92,7 +92,7 @@ async def test_format_2_opens_whole_and_finishes_its_work(store_of_format_2):
         assert (approval.tool, approval.expires_at) == ("publish", format_2.START + 7 * format_2.DAY)
         await harness.approve(approval.task_id)
         assert (await (await main.submit("queued", request_id="second")).wait()).text == "1 photos"
-        sent, trip = (message.text for message in await tool_messages(harness))
+        sent, trip, _ = (message.text for message in await tool_messages(harness))
         assert "Tool send was interrupted" in sent and "have been undone: book" in trip
         await pruned.submit("hello", request_id="long ago")
 
@@ -100,7 +100,12 @@ async def test_format_2_opens_whole_and_finishes_its_work(store_of_format_2):
         await clock.settle()
         await harness.idle()
         told = ["tell main: 0 photos", "tell main: 1 photos", "tell old: 3 photos", "tell owed: 0 photos"]
-        assert sorted(effects) == ["cancel train 1041", "publish", *told]
+        assert sorted(effects) == ["cancel train 1041", "order under the same id: True", "publish", *told]
+
+        # The run that stopped there left an effect unknown, which no remembered approval covers.
+        assert [each.tool for each in await harness.remembered()] == ["wire"]
+        continued = await (await harness.conversation("stopped")).submit(None)
+        assert [each.reason for each in (await continued.wait()).approvals] == ["repeat"]
 
         for run, count in zip(await old.runs(), (1, 2, 3, 3), strict=True):
             then = await old.export(at=run.id)
