@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Hashable, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
@@ -24,7 +24,7 @@ from perdure.core.step_cache import StepCache
 from perdure.core.tree import Tree
 from perdure.core.writer import Writer
 from perdure.storage.base import Storage
-from perdure.storage.errors import REFUSALS
+from perdure.storage.errors import REFUSALS, StoreError, UnreadableRecord
 from perdure.storage.records import Status, StoredConversation, StoredEntry, Task, task_id
 
 if TYPE_CHECKING:
@@ -137,6 +137,16 @@ class Core:
         except REFUSALS:
             if self.failure is not None:
                 raise
+
+    @contextmanager
+    def vital_read(self) -> Iterator[None]:
+        """Stop the harness if this read fails, where the error would otherwise pass for the application's own."""
+        try:
+            yield
+        except StoreError as error:
+            if not isinstance(error, UnreadableRecord):
+                self.fail(error)
+            raise
 
     @asynccontextmanager
     async def exclusive(self, *key: Hashable) -> AsyncIterator[None]:

@@ -1,14 +1,17 @@
 """SQLite's own SQLITE_FULL, and other errors of the storage."""
 
 import asyncio
+import itertools
 import sqlite3
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import pytest
-from core.rig import NOTES, Tap, echo, forever, listener, note, notes, opened, status, turns
+from core.rig import NOTES, Tap, crash, echo, forever, listener, note, notes, opened, status, turns
 
-from perdure import Context, Limits, StoreError, StoreFull, task, tool
-from perdure.testing import call
+from perdure import Agent, Context, Limits, StoreError, StoreFull, task, tool
+from perdure.testing import ScriptedModel, call, reply
+from perdure.tools import subagent
 from support import ask, calling, tool_messages
 
 BIG = "x" * 40_000
@@ -250,3 +253,86 @@ async def test_a_read_that_fails_once_loses_no_approval(path):
     async with opened(path, agent=agent) as harness:
         await harness.idle()
     assert paid == [True]
+
+
+async def resume_with_a_failed_read_of_entries(harness, number):
+    """SQLite interrupts this one of the reads of entries. Says whether there were so many."""
+    reads, failing, failed = itertools.count(), [], []
+
+    def trace(statement):
+        if statement.startswith("SELECT") and "FROM entries" in statement and next(reads) == number:
+            failing.append(True)
+            failed.append(True)
+
+    def watch(db):
+        db.set_trace_callback(trace)
+        db.set_progress_handler(lambda: bool(failing and failing.pop()), 1)
+
+    await harness._core.storage.call(watch)
+    await harness.resume()
+    with suppress(StoreError):
+        await harness.idle()
+    if not failed:
+        await harness._core.storage.call(lambda db: db.set_trace_callback(None))
+    return bool(failed)
+
+
+async def until_answered(loop):
+    while (await loop.turn()).results:
+        pass
+
+
+async def cut_off_in_a_payment(path, make_agent):
+    """The agent that is made with a tool `pay`, and the payments. A crash has cut the first of them off."""
+    paid, paying = [], asyncio.Event()
+
+    @tool
+    async def pay() -> None:
+        paid.append(True)
+        if not paying.is_set():
+            paying.set()
+            await forever()
+
+    agent = make_agent(pay)
+    async with opened(path, agent=agent) as harness:
+        await (await harness.conversation("main")).submit("Pay")
+        await paying.wait()
+        await crash(harness)
+    return agent, paid
+
+
+@pytest.mark.parametrize("loop", [None, until_answered])
+async def test_a_read_that_fails_once_does_not_end_a_run_that_is_taken_up(tmp_path, loop):
+    def payer(pay):
+        model = ScriptedModel(lambda request: reply(call("pay")) if len(request.messages) == 1 else "I can't tell.")
+        return Agent(model, tools=[pay], loop=loop)
+
+    for number in itertools.count():
+        agent, paid = await cut_off_in_a_payment(path := tmp_path / f"{number}.db", payer)
+        async with opened(path, agent=agent, resume=False) as harness:
+            if not await resume_with_a_failed_read_of_entries(harness, number):
+                break
+        async with opened(path, agent=agent) as harness:
+            await harness.idle()
+            assert [run.status for run in await (await harness.conversation("main")).runs()] == ["done"]
+        assert paid == [True]
+    assert number > 1
+
+
+async def test_a_read_that_fails_once_hides_no_unknown_effect_of_a_subagent(tmp_path):
+    def boss(pay):
+        model = ScriptedModel(lambda request: reply(call("pay")) if len(request.messages) == 1 else "I can't tell.")
+        clerk = subagent(Agent(model, name="clerk", tools=[pay]))
+        twice = ScriptedModel(lambda r: reply(call("clerk", {"task": "Pay"})) if len(r.messages) < 4 else "Done.")
+        return Agent(twice, tools=[clerk])
+
+    for number in itertools.count():
+        agent, paid = await cut_off_in_a_payment(path := tmp_path / f"{number}.db", boss)
+        async with opened(path, agent=agent, resume=False) as harness:
+            if not await resume_with_a_failed_read_of_entries(harness, number):
+                break
+        async with opened(path, agent=agent) as harness:
+            await harness.idle()
+            assert paid == [True]
+            assert [each.reason for each in await harness.approvals()] == ["repeat"]
+    assert number > 1

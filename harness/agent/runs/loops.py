@@ -271,8 +271,9 @@ async def stored_turns(run: Run) -> deque[Turn]:
     turns: deque[Turn] = deque()
     if run.tally.turns:
         ordered = Transcript()
-        async for message in run_messages(run.job.core.storage, run.conversation_id, run.id, run.state.after):
-            ordered.add(0, message)
+        with run.job.core.vital_read():
+            async for message in run_messages(run.job.core.storage, run.conversation_id, run.id, run.state.after):
+                ordered.add(0, message)
         ordered.close_turn()
         for message in ordered.messages:
             if isinstance(message, AssistantMessage):

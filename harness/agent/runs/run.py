@@ -119,7 +119,8 @@ class Run:
         state = run_state(self.job.task)
         assert state is not None
         storage, is_subagent = self.job.core.storage, self.job.task.owner is not None
-        self.tally = await read_tally(storage, self.conversation_id, self.id, state.after, is_subagent)
+        with self.job.core.vital_read():
+            self.tally = await read_tally(storage, self.conversation_id, self.id, state.after, is_subagent)
         self.ledger.take_up(state, self.tally)
 
     def own_work(self) -> list[Task]:
@@ -141,7 +142,8 @@ class Run:
         self.ledger.update(crashes=self.state.crashes + crashes)
 
     async def load_transcript(self) -> None:
-        self.transcript = await self._transcripts.get(self.conversation_id)
+        with self.job.core.vital_read():
+            self.transcript = await self._transcripts.get(self.conversation_id)
         self.transcript.close_turn()
 
     async def inherit_unknown(self) -> None:
@@ -149,7 +151,8 @@ class Run:
         if not self.scope.approves_repeats or (self.transcript.seqs and self.transcript.seqs[-1] > self.state.after):
             return
         # Its record outlasts a summary or a correction. The context serves if there is none, as after an import.
-        before = await self.job.core.task(self.state.parent) if self.state.parent else None
+        with self.job.core.vital_read():
+            before = await self.job.core.task(self.state.parent) if self.state.parent else None
         end = (before and run_end(before)) or RunEnd()
         since_input = takewhile(lambda each: not isinstance(each, UserMessage), reversed(self.transcript.messages))
         effects = (effect for each in since_input if isinstance(each, ToolMessage) for effect in each.effects)

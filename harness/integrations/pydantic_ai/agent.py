@@ -204,9 +204,10 @@ class _Driver(Driver):
     async def _run(self, run: Run, journal: Journal) -> pydantic_ai.AgentRunResult[Any]:
         core, catalog = run.job.core, run.scope.catalog
         # The cached transcript is for a run that has no call in progress.
-        transcript = getattr(run, "transcript", None) or await load_transcript(
-            core.storage, await core.conversation(run.conversation_id)
-        )
+        with core.vital_read():
+            transcript = getattr(run, "transcript", None) or await load_transcript(
+                core.storage, await core.conversation(run.conversation_id)
+            )
         start = bisect_right(transcript.seqs, run.state.after)
         history, first = history_of(transcript.messages[:start]), transcript.messages[start : start + 1]
         prompt = content_of(first[0].content) if first and isinstance(first[0], UserMessage) else None
