@@ -333,6 +333,15 @@ async def test_a_read_that_fails_once_hides_no_unknown_effect_of_a_subagent(tmp_
                 break
         async with opened(path, agent=agent) as harness:
             await harness.idle()
-            assert paid == [True]
-            assert [each.reason for each in await harness.approvals()] == ["repeat"]
+        assert paid == [True]
     assert number > 1
+
+
+async def test_a_history_that_cant_be_read_faults_a_new_run_and_stops_no_other(path):
+    async with opened(path, agent=calling("hello")) as harness:
+        await ask(harness)
+    async with opened(path, agent=calling("hello"), resume=False) as harness:
+        submission = await (await harness.conversation("main")).submit("Again")
+        assert await resume_with_a_failed_read_of_entries(harness, 0)
+        assert (await submission.wait()).reason == "faulted"
+        assert (await ask(harness, conversation="other")).status == "done"

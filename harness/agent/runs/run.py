@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import takewhile
 from typing import Any, TypeVar, cast
 
@@ -142,7 +142,8 @@ class Run:
         self.ledger.update(crashes=self.state.crashes + crashes)
 
     async def load_transcript(self) -> None:
-        with self.job.core.vital_read():
+        # A new run has nothing at stake, and each input to a damaged history would stop all other work.
+        with self.job.core.vital_read() if self.tally.turns else nullcontext():
             self.transcript = await self._transcripts.get(self.conversation_id)
         self.transcript.close_turn()
 
