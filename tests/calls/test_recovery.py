@@ -501,6 +501,60 @@ async def test_repeat_is_recognised_though_its_tools_source_was_away_at_the_rest
     assert sent == ["ann", "bob"] and [each.reason for each in approvals] == ["repeat"]
 
 
+@pytest.mark.parametrize("ending", ["faulted", "aborted"])
+async def test_continuation_that_ends_before_its_first_request_passes_the_guard_on(store, ending):
+    stop, creating, sent, outages = Stop(), Stop(), [], []
+
+    class Sandboxes:
+        async def create(self, context):
+            if outages and outages.pop() == "faulted":
+                raise ConnectionError("no sandbox to be had")
+            if context.run.index == 1:
+                await creating()
+            return "box"
+
+        async def destroy(self, context, sandbox_id): ...
+
+    send = reply(call("send", {"to": "ann"}))
+    model = ScriptedModel([send, "", reply(call("look")), send, "Done."])
+    agent = Agent(model, tools=[sender(stop, sent)], max_turns=3, sandbox=Sandboxes())
+    await crash_at(stop, store, agent)
+    async with opened(store, agent) as harness:
+        await harness.idle()
+        chat = await harness.conversation("main")
+        outages.append(ending)
+        first = await chat.submit(None)
+        if ending == "aborted":
+            await creating.reached.wait()
+            await first.abort()
+        assert (await first.wait()).reason == ending
+        result = await (await chat.submit(None)).wait()
+        assert sent == ["ann"] and [each.reason for each in result.approvals] == ["repeat"]
+
+
+async def test_call_that_the_end_of_its_run_cuts_off_is_guarded_past_a_summary(store):
+    stop, sent = Stop(), []
+
+    async def impatient(loop):
+        turn = asyncio.ensure_future(loop.turn())
+        if not sent:
+            await stop.reached.wait()
+            turn.cancel()
+        await asyncio.wait([turn])
+        return "That is all for now."
+
+    send = reply(call("send", {"to": "ann"}))
+    replies = [send, "We were sending mail.", send]
+    agent = Agent(ScriptedModel(lambda _: replies.pop(0)), tools=[sender(stop, sent)], loop=impatient)
+    async with opened(store, agent) as harness:
+        await finish(harness)
+        stop.release()
+        chat = await harness.conversation("main")
+        assert await chat.compact()
+        result = await (await chat.submit(None)).wait()
+        assert sent == ["ann"] and [each.reason for each in result.approvals] == ["repeat"]
+
+
 async def test_application_can_let_repeats_run(store):
     stop, sent = Stop(), []
     agent = persistent([sender(stop, sent)], *[call("send", {"to": "ann"})] * 2, approve_repeats=False)

@@ -17,7 +17,7 @@ from perdure.agent.records.calls import (
     Receipt,
     call_step,
 )
-from perdure.agent.records.effects import combined, results_among
+from perdure.agent.records.effects import combined, fingerprints_in, guard_below, results_among
 from perdure.agent.values.messages import Diagnostic, Effect, ToolMessage, text_of
 from perdure.agent.values.repeats import REPEATED, gist
 from perdure.agent.values.results import SUMMARY_CHARACTERS, UNKNOWN_EFFECT, StoredResult, decode_result, failure
@@ -89,6 +89,9 @@ def hand_over(
             result = replace(result.noting(REPEATED), diagnostics=(REPEATED, *result.diagnostics))
             message = replace(message, content=result.content, diagnostics=result.diagnostics)
         commit.append(task.conversation, "message", encode_record(message), task.owner, message)
+        if (run := core.tree.tasks.get(task.owner or "")) and run.outcome is not None:
+            # Its run has counted its results already, and one that continues it must know of this one too.
+            guard_below(core, commit, run.id, fingerprints_in(result.effects))
     receipt = _receipt(result, state, isinstance(input, NestedInput))
     outcome = Outcome(outcome.status, Raw(encode_record(receipt)), receipt.error)
     return replace(task, outcome=outcome, checkpoint=NULL), result

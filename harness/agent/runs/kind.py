@@ -90,7 +90,7 @@ class RunKind(Kind):
                 await sandboxes.provide(run)
             await run.load_transcript()
             if not run.tally.turns:
-                await run.inherit_unknown()
+                run.guard_unknown_in_context()
             return await (driver or (custom_loop if loop else standard_loop))(run)
         except RunStopped as stop:
             return run.end(reason=stop.reason, error=stop.error)

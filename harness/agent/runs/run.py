@@ -99,6 +99,7 @@ class Run:
     async def begin(self, trace: str | None) -> None:
         """Take the input from the queue and append it, in one commit."""
         job, core = self.job, self.job.core
+        unknown = await self._left_unknown()
         with job.commit() as commit:
             task = job.admit()
             conversation = core.conversations[self.conversation_id]
@@ -111,7 +112,17 @@ class Run:
             commit.checkpoint(_emptied(task, agent=conversation.agent), self.state)
             job.progress(commit)
             self._append_input(commit, task)
+            # From here on the next run goes by this one's record, however soon it ends.
+            guard_below(core, commit, self.id, unknown)
         await commit.stored()
+
+    async def _left_unknown(self) -> tuple[str, ...]:
+        """A run with no message of its own continues the one before, and so guards its unknown effects too."""
+        last = self.job.core.conversations[self.conversation_id].last_run
+        if last is None or run_input(self.job.task).content or not self.scope.approves_repeats:
+            return ()
+        before = await self.job.core.task(last)
+        return ((before and run_end(before)) or RunEnd()).unknown
 
     async def recall(self) -> None:
         """Take up a run that has begun, as it is stored."""
@@ -147,17 +158,13 @@ class Run:
             self.transcript = await self._transcripts.get(self.conversation_id)
         self.transcript.close_turn()
 
-    async def inherit_unknown(self) -> None:
-        """A run with no message of its own continues the one before, and so guards its unknown effects too."""
+    def guard_unknown_in_context(self) -> None:
+        """For a run that continues one of which there is no record, as after an import or a prune."""
         if not self.scope.approves_repeats or (self.transcript.seqs and self.transcript.seqs[-1] > self.state.after):
             return
-        # Its record outlasts a summary or a correction. The context serves if there is none, as after an import.
-        with self.job.core.vital_read():
-            before = await self.job.core.task(self.state.parent) if self.state.parent else None
-        end = (before and run_end(before)) or RunEnd()
         since_input = takewhile(lambda each: not isinstance(each, UserMessage), reversed(self.transcript.messages))
         effects = (effect for each in since_input if isinstance(each, ToolMessage) for effect in each.effects)
-        if unknown := (*end.unknown, *fingerprints_in(effects)):
+        if unknown := tuple(fingerprints_in(effects)):
             with self.job.commit() as commit:
                 guard_below(self.job.core, commit, self.id, unknown)
 
