@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from calls.kit import Stop, begin, codes, crash, crash_at, finish, opened
+from calls.kit import Stop, begin, codes, crash, crash_at, finish, opened, run
 
 from perdure import Agent, App, Block, Context, InvalidValue, Rewrite, after_tool, before_tool, connect, tool
 from perdure.agent.inputs import submissions
@@ -460,3 +460,13 @@ async def test_a_call_that_asks_behind_a_superseding_input_stays_refused_across_
     ending.release()
     async with opened(store, agent) as harness:
         assert ((await (await harness.submission(later.id)).wait()).text, paid) == ("Heard: Never mind", [])
+
+
+async def test_an_answer_that_came_before_an_abort_is_kept_though_no_application_ran_between(store):
+    agent = calling(call("pay"), tools=[tool(lambda: "paid", name="pay", approval=True)])
+    async with opened(store, agent) as harness:
+        (waiting,) = (await (await begin(harness)).wait()).approvals
+    assert await connect(store).answer(waiting.task_id, "I paid it by hand.")
+    await connect(store).abort(waiting.conversation_id)
+    (message,) = await run(store, agent)
+    assert (message.text, message.is_error) == ("I paid it by hand.", False)

@@ -5,7 +5,20 @@ import asyncio
 import pytest
 from calls.kit import Stop, abort_at, begin, codes, crash, crash_at, finish, opened, run
 
-from perdure import App, Context, NoEffect, Rewrite, TaskFailed, ToolOutput, after_tool, before_tool, task, tool
+from perdure import (
+    App,
+    Context,
+    Happened,
+    NoEffect,
+    Rewrite,
+    TaskFailed,
+    ToolOutput,
+    after_tool,
+    before_tool,
+    connect,
+    task,
+    tool,
+)
 from perdure.control import plans, runtimes
 from perdure.testing import Abort, Scenario, VirtualClock, call, explore_crashes
 from support import calling
@@ -481,3 +494,18 @@ async def test_a_call_is_undone_once_though_a_subagents_call_has_its_id(store, l
 
     await run(store, calling(call("trip", id="call_0"), tools=[trip]))
     assert shop.log == log
+
+
+async def test_a_call_that_a_person_confirmed_before_an_abort_is_undone_though_no_application_ran_between(store):
+    stop = Stop()
+    shop = Shop({"book a": stop})
+    shop.book = tool(shop.book.function, on_interrupt="hold")
+    agent = shop.agent(lambda ctx: shop.book_all(ctx, "a"))
+
+    await crash_at(stop, store, agent)
+    async with opened(store, agent) as harness:
+        (held,) = (await (await begin(harness)).wait()).approvals
+    assert await connect(store).resolve(held.task_id, Happened("ticket a"))
+    await connect(store).abort(held.conversation_id)
+    (message,) = await run(store, agent)
+    assert (shop.log, codes(message)) == (["book a", "cancel a"], ["aborted", "effects_undone"])

@@ -44,7 +44,7 @@ from perdure.core.clock import thousandths
 from perdure.core.commit import Commit
 from perdure.core.countdown import TimedOut
 from perdure.core.errors import CannotMigrate, describe
-from perdure.core.job import Job
+from perdure.core.job import Job, signal_step
 from perdure.core.kinds import Kind
 from perdure.migrations.records import TOOL_TASK_MIGRATIONS
 from perdure.storage.errors import UnreadableRecord
@@ -208,7 +208,11 @@ class ToolKind(Kind):
             message = f"Tool {name} was given up: the process died {limit} times in a row during this call."
         else:
             message = f"Tool {name} was aborted."
-        if call.state.has_started and not call.untouched:
+        said = job.steps.get(signal_step(key)) if (key := approvals.signal_of(call.state)) else None
+        if said and (decision := values.decode(said, approvals.Decision)).verdict == "result":
+            # A person has given its result, and the abort came before any application could act on that.
+            result = self._finished(call, _supplied(call, values.decode(decision.result)))
+        elif call.state.has_started and not call.untouched:
             if call.began is None and call.tool is not None and call.tool._reconciles_on_stop:
                 await _reconciled(job, call, call.tool)
             result = _timed(call, self._unfinished(call, reason, message, shown_only=True))
