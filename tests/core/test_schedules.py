@@ -694,3 +694,14 @@ async def test_rerun_keeps_its_own_schedule_though_its_checkpoints_set_comes_in_
         await harness.signal((await harness.tasks(kind="brief"))[0].id, "done")
         await clock.settle()
         assert len(await harness.tasks(kind="perdure.schedule", status="waiting")) == 1
+
+
+async def test_a_passed_moment_among_the_ticks_that_its_key_has_fired_counts_as_fired(store, clock):
+    async with opened(store, echo, clock=clock) as harness:
+        await harness.schedule(HOURLY, echo, "tick", key="k", replace=True)
+        await pass_hours(clock, 3)
+        for text, hours in (("among", 1.5), ("before", -1)):
+            moment = datetime.fromtimestamp(START + hours * HOUR, UTC)
+            await (await harness.schedule(moment, echo, text, key="k", replace=True)).wait()
+        await harness.idle()
+        assert [record.outcome.result for record in await harness.tasks(kind="echo")] == [*["tick"] * 3, "before"]

@@ -41,7 +41,7 @@ def after_firing(plan: Plan, ticks: Ticks, tick: float, now: float) -> Ticks:
             stretches[-1] = stretches[-1][0], max(last, stretches[-1][1])
         else:
             stretches.append((first, last))
-    # The oldest gaps are closed, which can only keep a tick from firing, and only if the clock comes back to it.
+    # The oldest gaps are closed, which can only keep a time that has now passed from firing.
     while len(stretches) > _STRETCHES and stretches[1][0] <= now:
         stretches[:2] = [(stretches[0][0], stretches[1][1])]
     return Ticks(max(tick, now), tuple(stretches))
