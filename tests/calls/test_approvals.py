@@ -470,3 +470,12 @@ async def test_an_answer_that_came_before_an_abort_is_kept_though_no_application
     await connect(store).abort(waiting.conversation_id)
     (message,) = await run(store, agent)
     assert (message.text, message.is_error) == ("I paid it by hand.", False)
+
+
+async def test_an_abort_that_finds_an_approval_just_expired_faults_nothing(store):
+    stop, pay = Stop(), tool(lambda: "paid", name="pay", approval=True, approval_timeout=0.01)
+    agent = calling(call("pay"), tools=[pay], hooks=[after_tool(lambda call, result: stop())])
+    await crash_at(stop, store, agent)
+    await connect(store).abort("main")
+    (message,) = await run(store, agent)
+    assert codes(message) == ["aborted"]

@@ -209,7 +209,8 @@ class ToolKind(Kind):
         else:
             message = f"Tool {name} was aborted."
         said = job.steps.get(signal_step(key)) if (key := approvals.signal_of(call.state)) else None
-        if said and (decision := values.decode(said, approvals.Decision)).verdict == "result":
+        decision = values.decode(said, approvals.Decision) if said and said != signals.EXPIRED else None
+        if decision and decision.verdict == "result":
             # A person has given its result, and the abort came before any application could act on that.
             result = self._finished(call, _supplied(call, values.decode(decision.result)))
         elif call.state.has_started and not call.untouched:
