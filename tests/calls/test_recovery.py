@@ -24,6 +24,7 @@ from calls.kit import (
 
 from perdure import (
     Agent,
+    App,
     Context,
     Diagnostic,
     DidNotHappen,
@@ -33,6 +34,7 @@ from perdure import (
     ToolOutput,
     after_tool,
     before_tool,
+    on_run_end,
     tool,
 )
 from perdure.testing import Scenario, ScriptedModel, VirtualClock, call, explore_crashes, reply
@@ -553,6 +555,92 @@ async def test_call_that_the_end_of_its_run_cuts_off_is_guarded_past_a_summary(s
         assert await chat.compact()
         result = await (await chat.submit(None)).wait()
         assert sent == ["ann"] and [each.reason for each in result.approvals] == ["repeat"]
+
+
+@pytest.mark.parametrize("lingers", ["loop", "hook"])
+async def test_call_that_ends_after_its_turn_was_given_up_is_guarded_past_a_summary(store, lingers):
+    stop, ended, sent = Stop(), asyncio.Event(), []
+
+    @tool
+    async def send(to: str):
+        sent.append(to)
+        await stop()
+        return ToolOutput(is_error=True, diagnostics=[Diagnostic("error", "interrupted", "No answer came.")])
+
+    @after_tool
+    def note_end(call, result):
+        ended.set()
+
+    async def linger(where):
+        if where == lingers:
+            stop.release()
+            await ended.wait()
+            await harness._core.flush()
+
+    @on_run_end
+    async def log_end(run, result):
+        await linger("hook")
+
+    async def impatient(loop):
+        turn = asyncio.ensure_future(loop.turn())
+        if not sent:
+            await stop.reached.wait()
+            turn.cancel()
+        await asyncio.wait([turn])
+        await linger("loop")
+        return "That is all for now."
+
+    again = reply(call("send", {"to": "ann"}))
+    replies = [again, "We were sending mail.", again]
+    agent = Agent(ScriptedModel(lambda _: replies.pop(0)), tools=[send], loop=impatient, hooks=[note_end, log_end])
+    async with opened(store, agent) as harness:
+        await finish(harness)
+        chat = await harness.conversation("main")
+        assert await chat.compact()
+        result = await (await chat.submit(None)).wait()
+        assert sent == ["ann"] and [each.reason for each in result.approvals] == ["repeat"]
+
+
+async def test_handoff_stands_though_its_turn_was_given_up(store):
+    stop, seen = Stop(), Stop()
+    seen.release()
+
+    @tool
+    async def escalate():
+        await stop()
+        return ToolOutput(handoff="expert")
+
+    async def impatient(loop):
+        turn = asyncio.ensure_future(loop.turn())
+        await stop.reached.wait()
+        turn.cancel()
+        stop.release()
+        await seen.reached.wait()
+        return "One moment."
+
+    hooks = [after_tool(lambda call, result: seen())]
+    front = Agent(ScriptedModel([reply(call("escalate"))]), tools=[escalate], loop=impatient, hooks=hooks)
+    async with opened(store, App([front, Agent(ScriptedModel(lambda _: "Expert here."), name="expert")])) as harness:
+        await finish(harness)
+        chat = await harness.conversation("main")
+        assert (await chat.export()).agent == "expert"
+
+
+async def test_call_that_an_ended_loop_had_queued_never_starts(store):
+    stop, sent, queued = Stop(), [], []
+
+    async def impatient(loop):
+        queued.extend(asyncio.ensure_future(loop.call("send", {"to": to})) for to in ("ann", "bob"))
+        await stop.reached.wait()
+        return "That is all for now."
+
+    @on_run_end
+    async def linger(run, result):
+        stop.release()
+        await asyncio.gather(*queued, return_exceptions=True)
+
+    await run(store, Agent(ScriptedModel([]), tools=[sender(stop, sent)], loop=impatient, hooks=[linger]))
+    assert sent == ["ann"]
 
 
 async def test_application_can_let_repeats_run(store):

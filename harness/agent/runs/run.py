@@ -45,8 +45,10 @@ from perdure.agent.values.thoughts import Thoughts
 from perdure.agent.values.transcript import Transcript
 from perdure.core import states
 from perdure.core.commit import Commit
+from perdure.core.errors import TaskEnded
 from perdure.core.job import Job
 from perdure.core.values import clean
+from perdure.storage.errors import UnreadableRecord
 from perdure.storage.records import Outcome, Task, encode_record
 
 log = logging.getLogger("perdure")
@@ -73,6 +75,7 @@ class Run:
         # Work has begun whose results the tally and the transcript don't have yet.
         self.unsettled = False
         self._recording = asyncio.Lock()
+        self._is_ending = False
 
     @property
     def state(self) -> RunState:
@@ -175,14 +178,25 @@ class Run:
                 await self._catch_up()
 
     async def with_loose_ends(self, end: RunEnd) -> RunEnd:
-        """Abort the work that a subagent stopped waiting for, and wait for it, since its caller is owed all effects."""
+        """Abort the work that the loop stopped waiting for, and wait for it, so that the run's end counts it all."""
         job, tree = self.job, self.job.core.tree
-        if not self.unsettled or job.task.owner is None:
+        self._is_ending = True
+        if not self.unsettled:
             return end
         with job.commit() as commit:
             commit.put_all(states.mark(self.own_work(), tree))
-        await self.settle()
-        return replace(end, effects=tuple(self.tally.effects), tool_usage=self.tally.tool_usage)
+        # A damaged history, which may be why the run ends, is read only once its results are counted.
+        with suppress(UnreadableRecord):
+            await self.settle()
+        now = self.end()
+        return replace(
+            end,
+            effects=now.effects,
+            tool_usage=now.tool_usage,
+            unknown=now.unknown,
+            handoff=now.handoff,
+            agent=now.agent,
+        )
 
     async def _catch_up(self) -> None:
         if self.unsettled:
@@ -378,6 +392,8 @@ class Run:
         An `inner` reply is of a provider's own tool loop, so a custom loop isn't given it, now or after a restart.
         """
         job = self.job
+        if self._is_ending:
+            raise TaskEnded(f"The loop of run {self.id} has ended, so what it left running can start no new work.")
         self.scope.live.turn_started(self.conversation_id, self.id, self.tally.turns)
         with job.commit() as commit:
             job.admit()
