@@ -386,6 +386,20 @@ async def test_reconcile_looks_only_once_the_nested_calls_have_ended(store):
     assert seen[1] == "terminal"
 
 
+async def test_an_unsafe_caller_that_runs_again_gets_its_cut_off_call_back_as_aborted(store):
+    stop, seen = Stop(), []
+
+    @tool(reconcile=lambda: DidNotHappen())
+    async def outer(ctx: Context):
+        seen.append((await ctx.call("send", {"to": "ann"})).diagnostics[-1].code)
+
+    agent = calling(call("outer"), tools=[outer, sender(stop, [], replay="safe")])
+    await crash_at(stop, store, agent)
+    async with opened(store, agent) as harness:
+        await finish(harness)
+    assert seen == ["aborted"]
+
+
 async def test_reruns_keep_to_their_tools_concurrency(store):
     everyone, running, counts = asyncio.Barrier(4), set(), []
 
