@@ -51,7 +51,7 @@ async def _answer(harness: Harness, approval: Approval, ask: Ask) -> None:
 async def _resolve(harness: Harness, approval: Approval, ask: Ask) -> None:
     note(f"A crash cut off {call_text(approval.tool, approval.arguments)}.", "yellow")
     verdicts: dict[str, Happened | DidNotHappen | None] = {
-        **dict.fromkeys(_YES, Happened("A person confirmed that the call had its effect.")),
+        **dict.fromkeys(_YES, Happened()),
         **dict.fromkeys(_NO, DidNotHappen()),
         **dict.fromkeys(("u", "unknown")),
     }

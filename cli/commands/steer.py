@@ -209,7 +209,7 @@ def resolve(
     """Say what became of a call that is held after a crash."""
     if happened + did_not_happen + unknown != 1 or (result is not None and not happened):
         fail("Give one of --happened (with --result, if it has one), --did-not-happen and --unknown.", USAGE)
-    value = "A person confirmed that this call had its effect." if result is None else json_or_text(result)
+    value = None if result is None else json_or_text(result)
     verdict = Happened(value) if happened else DidNotHappen() if did_not_happen else None
     _decide(store, as_json, task, "Resolved", lambda operator: operator.resolve(task, verdict))
 

@@ -196,4 +196,40 @@ def test_applications_held_call_is_put_to_the_person_and_not_to_the_wrong_assist
     assert chats.piped("Pay\n", "--app", "shop.py:agent").returncode == -9
     assert "Nothing was run" in chats.piped("").stderr
     back = chats.piped("perhaps\ny\n", "--app", "shop.py:agent")
-    assert (back.returncode, back.stdout) == (0, "A person confirmed that the call had its effect.\n")
+    assert (back.returncode, back.stdout) == (0, "Tool pay was interrupted, and a person confirmed that it happened.\n")
+
+
+NESTED_APP = """
+import os
+from pathlib import Path
+from perdure import Agent, Context, tool
+from perdure.testing import ScriptedModel, call, reply
+
+@tool(on_interrupt="hold")
+def pay() -> int:
+    is_first = not Path("paid").exists()
+    with open("paid", "a") as paid:
+        paid.write("once ")
+    return os.kill(os.getpid(), 9) if is_first else 1041
+
+@tool(replay="safe", needs=[pay])
+async def settle(ctx: Context) -> str:
+    result = await ctx.call(pay.bind())
+    if result.is_error:
+        result = await ctx.call(pay.bind())
+    return f"Receipt: {result.unwrap()}"
+
+script = lambda request: reply(request.messages[-1].text) if request.turn else reply(call("settle"))
+agent = Agent(ScriptedModel(script), tools=[settle])
+"""
+
+
+@pytest.mark.parametrize("by", ["chat", "resolve"])
+def test_a_nested_call_that_a_person_confirms_succeeds_whatever_its_tool_returns(chats, store, by):
+    (chats.folder / "shop.py").write_text(NESTED_APP)
+    assert chats.piped("Pay\n", "--app", "shop.py:agent").returncode == -9
+    if by == "resolve":
+        chats.piped("", "--app", "shop.py:agent")
+        assert chats.perdure("resolve", "t3", "--happened", "--store", store).returncode == 0
+    back = chats.piped("y\n" if by == "chat" else "", "--app", "shop.py:agent")
+    assert ((chats.folder / "paid").read_text(), back.stdout) == ("once ", "Receipt: None\n")
