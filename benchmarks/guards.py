@@ -32,7 +32,7 @@ def nothing(*arguments: object, **options: object) -> None:
 
 def unguarded(guard: Guard, db: object, lock: object, files: list[Handle]) -> None:
     """What is left tells which commits may wait for the disk, and is no guard."""
-    guard._index, guard.syncs = files[2], None
+    guard._index, guard.syncs, guard.must_mark_file = files[2], None, False
 
 
 # No workload has a hook, a timeout or a schedule, so of their guards only `_limit_time` is ever reached.
@@ -42,6 +42,7 @@ STUBS = [
     (witness, "refuse_foreign_log", nothing),
     (witness, "examine", lambda db, path: (witness.Marks(), Doubt.NONE)),
     (Guard, "__init__", unguarded),
+    (Guard, "mark_file", nothing),
     (Guard, "before_commit", nothing),
     (Guard, "after_sync", nothing),
     (Guard, "leave", lambda guard, db: True),

@@ -55,7 +55,12 @@ class Guard:
             self._store, self._writer, self.syncs = found.store or _random(), _random(), found.syncs + 1
             mine = {"store": self._store, "writer": self._writer, "open": 1, "syncs": self.syncs}
             db.executemany("INSERT OR REPLACE INTO counters VALUES (?, ?)", mine.items())
-        # Into the file itself, which may be all that is left after a crash. A long read elsewhere can prevent that.
+        self.must_mark_file, self._is_marked = True, False
+        self._last_change = 0, 0
+        self._in_file: Marks | None = None
+
+    def mark_file(self, db: SqliteConnection) -> None:
+        """Copy the takeover into the file, which may be all that a crash leaves. Another's long read prevents it."""
         ((busy, frames, copied),) = db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
         self._is_marked = not busy and frames == copied
         self._last_change = self._file.last_change()
@@ -67,6 +72,7 @@ class Guard:
                 db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
             # The witness holds for the log's next numbers too.
             self._header = self._log_header()
+        self.must_mark_file = False
 
     @contextmanager
     def _unsynced(self, db: SqliteConnection) -> Iterator[None]:

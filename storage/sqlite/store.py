@@ -96,7 +96,8 @@ class SqliteStorage(Storage):
             await holds.hold(self, **await holds.unused_ids(self), doubt=self.doubt, backup=0, syncs=syncs)
         if self.doubt:
             log.warning("%s: %s", self.name, holds.WARNINGS[self.doubt])
-        await self.call(lambda db: self._take_over(db, lock))
+        # The mark waits for the disk while the rest of the opening goes on. Every read and write comes after it.
+        await self._db.call(lambda db: self._take_over(db, lock), then=self._mark_file)
 
     def _examine(self, db: sqlite3.Connection, path: Path, read_only: bool) -> tuple[witness.Marks, Doubt]:
         file.version_of(db, self.name)
@@ -117,10 +118,15 @@ class SqliteStorage(Storage):
         index.pin(INDEX_IN_USE)
 
     def _take_over(self, db: SqliteConnection, lock: WriterLock) -> None:
+        db.be_patient(True)
         # A read, so that SQLite has made its side files.
         db.execute("PRAGMA user_version").fetchall()
         self._pin(self._handles[0].path)
         self._guard = Guard(db, lock, self._handles)
+
+    def _mark_file(self, db: SqliteConnection) -> None:
+        if self._guard:
+            self._guard.mark_file(db)
 
     async def call(self, function: Callable[[Any], T], *, patient: bool = True) -> T:
         """Run a function of the sqlite3 connection on its thread. If `patient`, it waits for another program's lock."""
@@ -217,6 +223,9 @@ def write_batch(
     guard: Guard | None = None,
     also: Callable[[sqlite3.Connection], None] | None = None,
 ) -> None:
+    if guard and guard.must_mark_file:
+        # That failed at the opening, where nobody waited to hear of it.
+        guard.mark_file(db)
     cursor = db.cursor()
     if batch.sync != db.syncing:
         cursor.execute("PRAGMA synchronous = FULL" if batch.sync else "PRAGMA synchronous = NORMAL")

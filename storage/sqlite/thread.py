@@ -42,8 +42,9 @@ class _Hop(Generic[T]):
         except BaseException as error:
             self.error = error
         self.running.release()
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self.answer.get_loop().call_soon_threadsafe(self._wake)
+        if not self.answer.cancelled():
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                self.answer.get_loop().call_soon_threadsafe(self._wake)
 
     def _wake(self) -> None:
         if not self.answer.done():
@@ -130,13 +131,18 @@ class SqliteThread:
         self._usual_seconds += 0.05 * (time.perf_counter() - began)
         return True
 
-    async def call(self, function: Callable[[SqliteConnection], T]) -> T:
-        """Run a function on the thread. It still runs if this is cancelled."""
-        hop = _Hop(function)
-        self._running = hop.running
+    async def call(
+        self, function: Callable[[SqliteConnection], T], *, then: Callable[[SqliteConnection], None] | None = None
+    ) -> T:
+        """Run a function on the thread. It still runs if this is cancelled.
+
+        `then` runs straight after it. Nobody waits for that one, or gets its error.
+        """
+        hop = self._queue(function)
+        if then is not None:
+            self._queue(then).answer.cancel()
         self._unanswered += 1
         hop.look_in(_LOOK_SECONDS)
-        self._hops.put(hop)
         try:
             await hop.answer
         finally:
@@ -146,9 +152,15 @@ class SqliteThread:
             raise hop.error
         return hop.result
 
+    def _queue(self, function: Callable[[SqliteConnection], T]) -> _Hop[T]:
+        hop = _Hop(function)
+        self._running = hop.running
+        self._hops.put(hop)
+        return hop
+
     async def stop(self, last: Callable[[SqliteConnection], None] = lambda db: None) -> None:
         """Run one last function, even if this is cancelled, and close the connection."""
-        self._hops.put(_Hop(last))
+        self._queue(last)
         self._hops.put(None)
         try:
             await asyncio.wait([self._serving])

@@ -22,6 +22,8 @@ from perdure.control.links import reader
 from perdure.control.runtimes import brief_writer
 from perdure.storage.records import Batch
 from perdure.storage.sqlite import copies, guard, handles
+from perdure.storage.sqlite.thread import SqliteConnection
+from perdure.storage.sqlite.witness import Marks
 from storage import payer
 from support import ask, needs
 
@@ -706,6 +708,27 @@ async def test_unsynced_commits_leave_no_trace_in_the_witness(site):
             commit.tick()
         await commit.stored()
         assert site.side(".witness").read_bytes() == before
+
+
+@pytest.mark.parametrize("failures", [0, 1, 2])
+async def test_nothing_is_stored_before_the_file_is_marked_as_open(site, monkeypatch, failures):
+    await site.pay("a")
+    errors, execute = [StoreFull("full")] * failures, SqliteConnection.execute
+
+    def failing(db, sql, *parameters):
+        if errors and sql.startswith("PRAGMA wal_checkpoint"):
+            raise errors.pop()
+        return execute(db, sql, *parameters)
+
+    monkeypatch.setattr(SqliteConnection, "execute", failing)
+    async with site.open() as harness:
+        assert Marks.in_file(site.store).open == (failures == 0)
+        if failures == 2:
+            with pytest.raises(StoreFull):
+                await payer.pay(harness, "b")
+        await payer.pay(harness, "b")
+        assert Marks.in_file(site.store).open
+    await site.assert_sound("a", "b")
 
 
 async def test_checkpoints_gc_and_long_reads_raise_no_alarm(site):
