@@ -93,10 +93,10 @@ class Guard:
             db.execute("PRAGMA synchronous = NORMAL")
 
     def next_commit_may_sync(self) -> bool:
-        """Whether SQLite may sync of its own accord, as it does to checkpoint the log and to start it afresh."""
+        """Whether it may sync unasked: to mark the file, or as SQLite checkpoints the log or starts it afresh."""
         header = self._index.read(0, _PAGE_COUNTS.size)
         pages, copied = _PAGE_COUNTS.unpack(header) if len(header) == _PAGE_COUNTS.size else (0, 0)
-        return not copied < pages < CHECKPOINT_PAGES - _SPARE_PAGES
+        return self.must_mark_file or not copied < pages < CHECKPOINT_PAGES - _SPARE_PAGES
 
     def before_commit(self, db: sqlite3.Connection, sync: bool) -> None:
         """Check the files, in a transaction that has written, so that no other writer can take over meanwhile."""

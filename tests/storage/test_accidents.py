@@ -9,6 +9,7 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -729,6 +730,22 @@ async def test_nothing_is_stored_before_the_file_is_marked_as_open(site, monkeyp
         await payer.pay(harness, "b")
         assert Marks.in_file(site.store).open
     await site.assert_sound("a", "b")
+
+
+async def test_a_mark_that_failed_is_not_tried_again_on_the_event_loop(site, monkeypatch):
+    threads, execute = [], SqliteConnection.execute
+
+    def failing_once(db, sql, *parameters):
+        if sql.startswith("PRAGMA wal_checkpoint"):
+            threads.append(threading.current_thread())
+            if len(threads) == 1:
+                raise StoreFull("full")
+        return execute(db, sql, *parameters)
+
+    monkeypatch.setattr(SqliteConnection, "execute", failing_once)
+    async with site.open() as harness:
+        await harness._core.storage.write(Batch(sync=False))
+        assert len(threads) == 2 and threading.current_thread() not in threads
 
 
 async def test_checkpoints_gc_and_long_reads_raise_no_alarm(site):
