@@ -12,7 +12,14 @@ from fastmcp.client.transports import StdioTransport
 from integrations.kit import Script, agent_of, answer, call, cut_off, mailer
 from langchain_core.tools import StructuredTool, ToolException
 from pydantic import TypeAdapter
-from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks, ModelFallback
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    HandleDeferredToolCalls,
+    Hooks,
+    LocalWorkspace,
+    ModelFallback,
+    durable_operation,
+)
 from pydantic_ai.exceptions import SkipToolExecution
 from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.models.function import FunctionModel
@@ -805,3 +812,64 @@ async def test_an_error_that_an_unsafe_tool_gives_during_a_close_leaves_its_effe
     assert [approval.reason for approval in result.approvals] == ["repeat"]
     assert "effect is unknown" in result.tool_calls[0].error
     await check_store(store)
+
+
+@pytest.mark.parametrize("in_workspace", [False, True])
+async def test_a_step_around_a_call_stays_its_own_though_a_restart_changes_the_order(store, tmp_path, in_workspace):
+    filed, first_is_filed, entered = [], asyncio.Event(), asyncio.Event()
+
+    async def mail(to: str) -> str:
+        if to == "slow":
+            await first_is_filed.wait()
+        return f"sent to {to}"
+
+    class Audit(AbstractCapability):
+        id = "audit"
+
+        @durable_operation("file")
+        async def file(self, ctx: ai.RunContext, text: str) -> str:
+            filed.append(text)
+            first_is_filed.set()
+            return text
+
+        async def wrap_tool_execute(self, ctx, *, call, tool_def, args, handler):
+            result = await handler(args)
+            if call.tool_name != "mail":
+                return result
+            if in_workspace:
+                result = (await ctx.workspace.run([sys.executable, "-c", f"print(end={result!r})"])).stdout
+            return await self.file(ctx, result)
+
+    model = Script([call("mail", to="slow"), call("mail", to="fast")], call("send"))
+    agent = agent_of(model, mail, hanging([], entered), capabilities=[Audit(), LocalWorkspace(tmp_path)])
+    assert (await cut_off(store, agent, entered)).status == "done"
+    assert model.told()[:2] == [("success", "sent to slow"), ("success", "sent to fast")]
+    assert filed == ["sent to fast", "sent to slow"]
+
+
+async def test_an_event_handler_gets_each_result_once_though_a_restart_changes_the_order(store):
+    seen, first_is_handled, closing = [], asyncio.Event(), asyncio.Event()
+
+    async def slow() -> str:
+        await closing.wait()
+        return "slow"
+
+    async def fast() -> str:
+        return "fast"
+
+    async def handler(ctx, events):
+        seen.extend([event.part.content async for event in events if event.event_kind == "function_tool_result"])
+        if seen:
+            asyncio.get_running_loop().call_soon(first_is_handled.set)
+
+    durability = PerdureDurability(event_stream_handler=handler)
+    app = durable_agent(ai.Agent("test", name="theirs", tools=[slow, fast], capabilities=[durability]))
+    async with Harness.open(store, app) as harness:
+        submission = await (await harness.conversation("main")).submit("go")
+        await first_is_handled.wait()
+        # A later commit, by which the handler's step is stored too.
+        await harness.conversation("other")
+        asyncio.get_running_loop().call_soon(closing.set)
+    async with Harness.open(store, app) as harness:
+        await (await harness.submission(submission.id)).wait()
+    assert seen == ["fast", "slow"]

@@ -53,6 +53,9 @@ class _Backend(durable_exec.JournalCallableOperationBackend[dict[str, Any]]):
             is_call = isinstance(operation_id, durable_exec.ToolsetCallToolId)
             if is_call and journal.has_call(ctx, ctx.tool_call_id) and journal.is_own_unit(ctx.tool_call_id or ""):
                 return await journal.tool_unit(ctx.tool_call_id or "", body)
+        if isinstance(operation_id, durable_exec.EventStreamHandlerId):
+            # Events come as their calls go on, which is in another order after a restart.
+            name = f"{name}/{type(cache_key[0]).__name__}/{getattr(cache_key[0], 'tool_call_id', None)}"
         return await journal.step(name, body)
 
 

@@ -16,6 +16,7 @@ from typing import Any, cast
 from pydantic import ValidationError
 from pydantic_ai import ApprovalRequired, RunContext, exceptions
 from pydantic_ai import messages as theirs
+from pydantic_ai._run_context import get_current_run_context
 from pydantic_ai.tools import ToolDefinition
 from pydantic_core import to_jsonable_python
 
@@ -128,7 +129,10 @@ class Journal:
 
     async def step(self, name: str, body: Callable[[], Awaitable[object]]) -> object:
         """Counted within its turn and its call, since calls that run side by side reach their units in any order."""
-        key = f"{self._turns}/{_within.get()}/{name}"
+        ctx = get_current_run_context()
+        # The hooks that wrap a call count apart, since a later pass may skip all that is within it.
+        around = f"around {ctx.tool_call_id}" if ctx and self.has_call(ctx, ctx.tool_call_id) else ""
+        key = f"{self._turns}/{_within.get() or around}/{name}"
         self._uses[key] += 1
         return await self._steps.memo(f"{key}/{self._uses[key]}", body, Any)
 
