@@ -10,7 +10,20 @@ from zoneinfo import ZoneInfo
 import pytest
 from core.rig import Tap, crash, echo, opened, status
 
-from perdure import Agent, App, Context, Document, InvalidValue, KeyConflict, Limits, StoreError, StoreFull, task, tool
+from perdure import (
+    Agent,
+    App,
+    Context,
+    Document,
+    InvalidValue,
+    KeyConflict,
+    Limits,
+    StoreError,
+    StoreFull,
+    connect,
+    task,
+    tool,
+)
 from perdure.agent.inputs import schedules, ticks
 from perdure.agent.records.schedules import Plan, Ticks
 from perdure.models import ModelError
@@ -581,6 +594,48 @@ async def test_replace_of_only_the_input_keeps_a_missed_tick(store, clock):
     assert seen == ["new"]
 
 
+def moment(hours):
+    return datetime.fromtimestamp(START + hours * HOUR, UTC)
+
+
+@pytest.mark.parametrize("resume", [False, True])
+@pytest.mark.parametrize("old", [moment(1), "0 1 * * *"])
+@pytest.mark.parametrize("new", [moment(6), "0 6 * * *"])
+async def test_replace_of_the_times_first_fires_a_missed_tick_of_the_old_plan(store, clock, old, new, resume):
+    for when, text in [(old, "old"), (new, "new"), (new, "new"), (new, "new")]:
+        async with opened(store, echo, agent=calling("ok"), clock=clock, resume=resume) as harness:
+            await harness.schedule(when, echo, text, key="k", replace=True)
+            await (await harness.conversation("main")).schedule(when, text, key="k", replace=True)
+            await harness.resume()
+            await clock.settle()
+            await harness.idle()
+            seen = await echoes(harness), await inputs(harness)
+        clock.advance(2 * HOUR)
+    assert seen == (["old", "new"], ["old", "new"])
+
+
+async def test_replace_drops_a_missed_tick_whose_task_the_application_no_longer_has(store, clock):
+    @task("gone")
+    async def gone(ctx: Context, text: str) -> None: ...
+
+    for kind, when in [(gone, moment(1)), (echo, moment(3))]:
+        async with opened(store, kind, clock=clock, resume=False) as harness:
+            await harness.schedule(when, kind, "tick", key="k", replace=True)
+            kinds = [record.kind for record in await harness.tasks()]
+        clock.advance(2 * HOUR)
+    assert kinds == ["perdure.schedule"]
+
+
+async def test_replace_fires_no_missed_tick_of_a_held_schedule(store, clock, tmp_path):
+    async with opened(store, echo, clock=clock) as harness:
+        await harness.schedule(moment(1), echo, "old", key="k", replace=True)
+        await connect(harness).backup(tmp_path / "backup.db")
+    clock.advance(2 * HOUR)
+    async with opened(tmp_path / "backup.db", echo, clock=clock) as harness:
+        await harness.schedule(moment(3), echo, "new", key="k", replace=True)
+        assert await harness.tasks(kind="echo") == []
+
+
 async def test_replace_brings_back_an_aborted_schedule_once(store, clock):
     async with opened(store, echo, clock=clock) as harness:
         for hours in (1, 2, 3):
@@ -701,7 +756,6 @@ async def test_a_passed_moment_among_the_ticks_that_its_key_has_fired_counts_as_
         await harness.schedule(HOURLY, echo, "tick", key="k", replace=True)
         await pass_hours(clock, 3)
         for text, hours in (("among", 1.5), ("before", -1)):
-            moment = datetime.fromtimestamp(START + hours * HOUR, UTC)
-            await (await harness.schedule(moment, echo, text, key="k", replace=True)).wait()
+            await (await harness.schedule(moment(hours), echo, text, key="k", replace=True)).wait()
         await harness.idle()
         assert [record.outcome.result for record in await harness.tasks(kind="echo")] == [*["tick"] * 3, "before"]

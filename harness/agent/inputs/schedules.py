@@ -32,6 +32,7 @@ from perdure.core.job import Job
 from perdure.core.transactions import Spawnable
 from perdure.storage import spent_keys
 from perdure.storage.records import NULL, Outcome, StoredConversation, Task, encode_record
+from perdure.storage.upkeep import FROM_BACKUP
 
 log = logging.getLogger("perdure")
 
@@ -84,6 +85,7 @@ async def _replace(core: Core, plan: Plan, conversation: str | None, key: str) -
     core.check_open()
     input = Raw(encode_record(plan))
     async with core.exclusive("spawn", conversation, key):
+        target = None if conversation is None else await core.conversation(conversation)
         old = await _latest(core, conversation, key)
         moment = plan.at.timestamp() if plan.at else math.inf
         is_spent = False
@@ -103,6 +105,8 @@ async def _replace(core: Core, plan: Plan, conversation: str | None, key: str) -
             checkpoint = NULL
             if old is not None and old.input != NULL:
                 was, state = values.decode(old.input, Plan), ticks_of(old)
+                if is_live and (was.cron, was.timezone, was.at) != (plan.cron, plan.timezone, plan.at):
+                    state = _fire_missed(core, commit, old, target)
                 if is_spent:
                     state = replace(state, fired=tuple(sorted([*state.fired, (moment, moment)])))
                 # A tick that was missed is still owed if only what it does has changed.
@@ -123,6 +127,17 @@ async def _replace(core: Core, plan: Plan, conversation: str | None, key: str) -
                 )
         await commit.stored()
         return task.id
+
+
+def _fire_missed(core: Core, commit: Commit, old: Task, conversation: StoredConversation | None) -> Ticks:
+    """Fire the tick that a schedule owes before its times change. A replacement at the start comes ahead of its job."""
+    # The replacement may be what mends a schedule that this application can't run.
+    with suppress(CannotMigrate):
+        core.kinds[SCHEDULE_KIND].check(old)
+        due = ticks.due(values.decode(old.input, Plan), ticks_of(old))
+        if due is not None and due <= core.clock.now() and old.stall != FROM_BACKUP:
+            return _tick(core, commit, old, due, conversation)
+    return ticks_of(old)
 
 
 async def _is_spent(core: Core, old: Task, key: str, moment: float) -> bool:
@@ -182,6 +197,30 @@ def plan_for_step(job: Job, when: When, content: Content, timezone: str, when_bu
     return encode_record(_input_plan(job.core, when, content, timezone, when_busy))
 
 
+def _tick(core: Core, commit: Commit, schedule: Task, due: float, conversation: StoredConversation | None) -> Ticks:
+    """Fire a tick, or skip it. Returns the checkpoint that the same commit must store."""
+    plan, state = values.decode(schedule.input, Plan), ticks_of(schedule)
+    skips = plan.skips and state.started in core.tree.tasks
+    started = state.started if skips else _fire(core, commit, schedule.id, plan, conversation)
+    return replace(ticks.after_firing(plan, state, due, core.clock.now()), started=started if plan.skips else None)
+
+
+def _fire(core: Core, commit: Commit, id: str, plan: Plan, conversation: StoredConversation | None) -> str | None:
+    if plan.kind is not None:
+        # The input may be older than the task's code. If it can't be migrated, the schedule stalls.
+        planned = Task("", plan.kind, "pending", 0, plan.version, input=plan.input)
+        current = kinds.upgraded(planned, core.kinds.get(plan.kind), (), core.limits)
+        return commit.create(core.kinds[plan.kind], bytes(current.input), checkpoint=current.checkpoint).id
+    if conversation is not None:
+        try:
+            input = RunInput(conversation.agent, plan.content, scheduled=True)
+            # An only tick has no next one to make up for it, and can't pile up.
+            return submissions.enqueue(core, commit, conversation, input, None, bounded=plan.at is None).id
+        except LimitExceeded as error:
+            log.warning("Schedule %s skips a tick. %s", id, error)
+    return None
+
+
 class ScheduleKind(kinds.Kind):
     """Schedules as a kind of task. What a tick starts belongs to the conversation or store, not the schedule."""
 
@@ -216,30 +255,9 @@ class ScheduleKind(kinds.Kind):
                 continue
             with job.commit() as commit:
                 job.admit()
-                if due > now:
-                    state = replace(state, after=now)
-                else:
-                    skips = plan.skips and state.started in core.tree.tasks
-                    started = state.started if skips else self._fire(job, commit, plan, conversation)
-                    state = replace(ticks.after_firing(plan, state, due, now), started=started if plan.skips else None)
+                state = replace(state, after=now) if due > now else _tick(core, commit, job.task, due, conversation)
                 job.save(commit, encode_record(state))
             await commit.stored()
-
-    def _fire(self, job: Job, commit: Commit, plan: Plan, conversation: StoredConversation | None) -> str | None:
-        core = job.core
-        if plan.kind is not None:
-            # The input may be older than the task's code. If it can't be migrated, the schedule stalls.
-            planned = Task("", plan.kind, "pending", 0, plan.version, input=plan.input)
-            current = kinds.upgraded(planned, core.kinds.get(plan.kind), (), core.limits)
-            return commit.create(core.kinds[plan.kind], bytes(current.input), checkpoint=current.checkpoint).id
-        if conversation is not None:
-            try:
-                input = RunInput(conversation.agent, plan.content, scheduled=True)
-                # An only tick has no next one to make up for it, and can't pile up.
-                return submissions.enqueue(core, commit, conversation, input, None, bounded=plan.at is None).id
-            except LimitExceeded as error:
-                log.warning("Schedule %s skips a tick. %s", job.id, error)
-        return None
 
     # No timer rings when the clock goes back, so it is looked at: at open, soon after a tick, and then now and again.
 
