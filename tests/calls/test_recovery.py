@@ -615,6 +615,42 @@ async def test_call_that_ends_after_its_turn_was_given_up_is_guarded_past_a_summ
         assert sent == ["ann"] and [each.reason for each in result.approvals] == ["repeat"]
 
 
+async def test_call_that_a_loop_leaves_behind_is_guarded_past_a_summary_at_every_crash_point():
+    def scenario():
+        sent, lives = [], []
+
+        @tool(timeout=60)
+        async def send() -> None:
+            sent.append("mail")
+            lives[-1].set()
+            await asyncio.Event().wait()
+
+        async def impatient(loop):
+            lives.append(entered := asyncio.Event())
+            waits = [asyncio.ensure_future(each) for each in (loop.turn(), entered.wait())]
+            try:
+                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for wait in waits:
+                    wait.cancel()
+            return "That is all for now."
+
+        async def compact(harness):
+            await (await harness.conversation("main")).compact()
+
+        async def go_on(harness):
+            await (await harness.conversation("main")).submit(None, request_id="again")
+
+        def check(harness):
+            assert len(sent) <= 1
+
+        model = ScriptedModel(lambda request: "A mail." if request.purpose == "summary" else reply(call("send")))
+        agent = Agent(model, tools=[send], loop=impatient)
+        return Scenario(agent, ["go", compact, go_on], approve=False, check=check)
+
+    assert (await explore_crashes(scenario, depth=1, patience=0.02)).crash_points > 5
+
+
 async def test_handoff_stands_though_its_turn_was_given_up(store):
     stop, seen = Stop(), Stop()
     seen.release()

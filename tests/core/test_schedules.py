@@ -614,6 +614,22 @@ async def test_replace_of_the_times_first_fires_a_missed_tick_of_the_old_plan(st
     assert seen == (["old", "new"], ["old", "new"])
 
 
+async def test_a_missed_tick_of_a_replaced_plan_fires_once_at_every_crash_point():
+    async def plan(harness):
+        await harness.schedule("0 0 1 6 *", echo, "old", key="k", replace=True)
+
+    async def replan(harness):
+        (schedule,) = await harness.tasks(kind="perdure.schedule")
+        clock = harness._core.clock
+        clock.advance(max(0, schedule.created_at + 365 * 24 * HOUR - clock.now()))
+        await harness.schedule("0 0 1 7 *", echo, "new", key="k", replace=True)
+
+    async def check(harness):
+        assert (await echoes(harness)).count("old") == 1
+
+    await explore_crashes(lambda: Scenario(App(tasks=[echo]), [plan, replan], check=check), depth=1)
+
+
 async def test_replace_drops_a_missed_tick_whose_task_the_application_no_longer_has(store, clock):
     @task("gone")
     async def gone(ctx: Context, text: str) -> None: ...
