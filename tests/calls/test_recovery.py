@@ -646,9 +646,11 @@ async def test_call_that_a_loop_leaves_behind_is_guarded_past_a_summary_at_every
 
         model = ScriptedModel(lambda request: "A mail." if request.purpose == "summary" else reply(call("send")))
         agent = Agent(model, tools=[send], loop=impatient)
-        return Scenario(agent, ["go", compact, go_on], approve=False, check=check)
+        # A rerun waits this long for the loop to give its turn up again.
+        limits = Limits(cancel_seconds=0.2)
+        return Scenario(agent, ["go", compact, go_on], approve=False, check=check, limits=limits)
 
-    assert (await explore_crashes(scenario, depth=1, patience=0.02)).crash_points > 5
+    assert (await explore_crashes(scenario, depth=1)).crash_points > 5
 
 
 async def test_handoff_stands_though_its_turn_was_given_up(store):
