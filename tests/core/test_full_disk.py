@@ -158,28 +158,38 @@ async def test_abort_that_a_task_has_already_obeyed_is_not_taken_back(store, clo
         assert await status(harness, handle.id) == "aborted"
 
 
-async def test_a_step_of_on_abort_waits_for_room(path, clock):
-    filled, kept = asyncio.Event(), []
+async def test_a_full_disk_under_the_hosts_commit_fails_no_on_abort_that_waits_behind_it(store, clock):
+    cleaning, go, found = asyncio.Event(), asyncio.Event(), []
 
     async def clean_up(ctx: Context, _: None) -> None:
-        await fill(harness)
-        filled.set()
-        kept.append(await ctx.memo("big", lambda: BIG))
+        cleaning.set()
+        await go.wait()
+        found.append(await ctx.memo("id", lambda: "new"))
 
     @task("worker", on_abort=clean_up)
     async def worker(ctx: Context, _: None) -> None:
+        await ctx.memo("id", lambda: "kept")
         await ctx.sleep(3600)
 
-    async with opened(path, worker, clock=clock) as harness:
+    async with opened(store, worker, clock=clock) as harness:
         handle = await harness.spawn(worker, None)
         await clock.settle()
         await harness.abort(handle.id)
-        await filled.wait()
-        await clock.settle()
-        await free(harness)
+        await cleaning.wait()
+        tap = Tap(harness)
+        tap.hold()
+        tap.error = StoreFull("full")
+        noted = asyncio.create_task(note(harness, "delayed"))
+        await tap.reached.wait()
+        go.set()
+        await turns()
+        tap.release()
+        await turns()
+        tap.error = None
         clock.autojump = True
+        await noted
         await harness.idle()
-    assert kept == [BIG]
+    assert found == ["kept"]
 
 
 async def test_any_other_storage_error_fails_every_waiter_and_reopening_recovers(store):
